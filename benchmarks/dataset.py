@@ -1,0 +1,120 @@
+"""CPU time per sample, beside NeMo's class and the plain GPTDataset. docs/benchmarks.md has the method."""
+
+import argparse
+import multiprocessing
+import pickle
+import re
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+SHAPES = {"whole files": None, "2,500-character pieces": 2500}
+LENGTHS = (2048, 8192)
+SPANS = ("line", "cursor", "syntax")
+TOKENS = {"prefix": "<fim_prefix>", "middle": "<fim_middle>", "suffix": "<fim_suffix>", "pad": "<fim_pad>"}
+FIM = {"rate": 0.5, "spm_rate": 0.5, "extra_tokens": TOKENS | {"eod": "<|endoftext|>"}}
+WARM_UP, ROUNDS, ROUND = 100, 10, 50
+
+
+def write_corpus(prefix: Path, megabytes: float, piece: int | None, tokenizer_folder: Path) -> str:
+    import fastokens
+    from real_code import python_files
+
+    from nemo_fim.corpus.indexed import write_index
+
+    encoder = fastokens.Tokenizer.from_file(str(tokenizer_folder / "tokenizer.json"))
+    lengths = []
+    with open(f"{prefix}.bin", "wb") as data:
+        for text in python_files(megabytes):
+            for start in range(0, len(text), piece or len(text)):
+                ids = [*encoder.encode_ordinary(text[start : start + (piece or len(text))]).ids, encoder.token_to_id("<|endoftext|>")]
+                data.write(np.array(ids, dtype=np.uint16).tobytes())
+                lengths.append(len(ids))
+    with open(f"{prefix}.idx", "wb") as index:
+        write_index(index, np.array(lengths), np.dtype("uint16"))
+    return str(prefix)
+
+
+def build(kind: str, prefix: str, length: int, tokenizer: Any) -> Any:
+    from megatron.core.datasets import gpt_dataset
+    from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+    from nemo.collections.nlp.data.language_modeling.megatron import gpt_fim_dataset
+    from omegaconf import OmegaConf
+
+    import nemo_fim
+
+    fields = {"random_seed": 1, "sequence_length": length, "blend": ([prefix], None), "split": "1,0,0"}
+    fields |= dict.fromkeys(("reset_position_ids", "reset_attention_mask", "eod_mask_loss", "create_attention_mask"), False)
+    if kind == "plain":
+        dataset_type, config = gpt_dataset.GPTDataset, gpt_dataset.GPTDatasetConfig(tokenizer=tokenizer, **fields)
+        tokenizer.pad_token = TOKENS["pad"]
+    else:
+        home = gpt_fim_dataset if kind == "nemo" else nemo_fim
+        block = FIM | ({"spans": kind, "language": "python"} if kind in SPANS else {})
+        dataset_type = home.GPTFIMDataset
+        config = home.GPTFIMDatasetConfig(OmegaConf.create(block), tokenizer=tokenizer, **fields)
+    return BlendedMegatronDatasetBuilder(dataset_type, [WARM_UP + ROUNDS * ROUND, 0, 0], lambda: True, config).build()[0]
+
+
+def microseconds(datasets: dict[str, Any]) -> dict[str, float]:
+    """The datasets take turns, so that a slow moment falls on all. No sample is read twice."""
+    totals = dict.fromkeys(datasets, 0.0)
+    for turn in range(-WARM_UP // ROUND, ROUNDS):
+        for name, dataset in datasets.items():
+            started = time.process_time()
+            for index in range(WARM_UP + turn * ROUND, WARM_UP + (turn + 1) * ROUND):
+                dataset[index]
+            totals[name] += (time.process_time() - started) * (turn >= 0)
+    return {name: 1e6 * total / (ROUNDS * ROUND) for name, total in totals.items()}
+
+
+def worker_megabytes(pickled: bytes) -> float:
+    """What a loader's worker adds to its private memory by taking the dataset and reading from it."""
+    import nemo_fim.datasets.gpt  # noqa: F401
+
+    def private() -> float:
+        return int(re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+    before, dataset = private(), pickle.loads(pickled)
+    for index in range(WARM_UP + ROUNDS * ROUND):
+        dataset[index]
+    return private() - before
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=float, default=20, help="the smaller corpus; the larger is ten times it")
+    parser.add_argument("--only-speed", action="store_true", help="leave out the larger corpus")
+    options = parser.parse_args()
+    from nemo.collections.common.tokenizers import AutoTokenizer
+    from real_code import save_tokenizer
+
+    speed = ["| Data | Length | GPTDataset | NeMo | nemo-fim | NeMo ÷ ours | Ours ÷ GPTDataset |", "|---" * 7 + "|"]
+    spans = ["| Data | Length | line ÷ character | cursor ÷ character | NeMo ÷ syntax |", "|---" * 5 + "|"]
+    scale = ["| Data | Length | Time, 10× ÷ 1× | Worker memory, 1× | Worker memory, 10× |", "|---" * 5 + "|"]
+    with tempfile.TemporaryDirectory() as name:
+        folder = save_tokenizer(Path(name))
+        tokenizer = AutoTokenizer(name, use_fast=True)
+        for shape, piece in SHAPES.items():
+            small = write_corpus(folder / f"small{piece}", options.megabytes, piece, folder)
+            large = None if options.only_speed else write_corpus(folder / f"large{piece}", 10 * options.megabytes, piece, folder)
+            for length in LENGTHS:
+                datasets = {kind: build(kind, small, length, tokenizer) for kind in ("plain", "nemo", "ours", *SPANS)}
+                if large:
+                    datasets["large"] = build("ours", large, length, tokenizer)
+                took, row = microseconds(datasets), f"| {shape} | {length:,} |"
+                plain, nemo, ours = took["plain"], took["nemo"], took["ours"]
+                speed.append(f"{row} {plain:,.0f} µs | {nemo:,.0f} µs | {ours:,.0f} µs | {nemo / ours:.0f} | {ours / plain:.1f} |")
+                spans.append(f"{row} {took['line'] / ours:.2f} | {took['cursor'] / ours:.2f} | {nemo / took['syntax']:.0f} |")
+                if large:
+                    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+                        one, ten = (pool.apply(worker_megabytes, (pickle.dumps(datasets[key]),)) for key in ("ours", "large"))
+                    scale.append(f"{row} {took['large'] / ours:.2f} | {one:.0f} MB | {ten:.0f} MB |")
+    print(*speed, "", *spans, "", *(scale if large else ()), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

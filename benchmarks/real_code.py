@@ -1,0 +1,34 @@
+"""Real code and a real tokenizer for the benchmarks."""
+
+import hashlib
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+from nemo_fim.tokenizer.loading import STARCODER_SPECIALS
+
+# StarCoder's own tokenizer is gated. This one has its size and its pre-tokenizer.
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
+LARGEST_FILE = 200_000
+
+
+def save_tokenizer(folder: Path) -> Path:
+    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+    tokenizer.add_tokens(list(STARCODER_SPECIALS), special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def python_files(megabytes: float) -> Iterator[str]:
+    """The installed packages' Python files in a fixed random order. A larger size starts with the smaller one."""
+    root = Path(sysconfig.get_path("purelib"))
+    paths = sorted(root.rglob("*.py"), key=lambda path: hashlib.sha256(bytes(path.relative_to(root))).digest())
+    remaining = megabytes * 1e6
+    for path in paths:
+        if 0 < path.stat().st_size <= LARGEST_FILE:
+            yield (text := path.read_text(encoding="utf-8", errors="ignore"))
+            if (remaining := remaining - len(text)) <= 0:
+                return
+    raise SystemExit(f"The installed packages hold less than {megabytes} MB of Python. Ask for less.")

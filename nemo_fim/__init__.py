@@ -1,0 +1,31 @@
+"""Exact, reproducible fill-in-the-middle training data for NeMo and Megatron-Core."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from nemo_fim.errors import FIMError
+
+if TYPE_CHECKING:
+    from nemo_fim.datasets.config import GPTFIMDatasetConfig
+    from nemo_fim.datasets.gpt import GPTFIMDataset
+    from nemo_fim.datasets.mock import MockGPTFIMDataset
+    from nemo_fim.fim.prompt import build_prompt
+    from nemo_fim.tokenizer.loading import load_tokenizer
+
+__version__ = "0.1.0"
+__all__ = ["FIMError", "GPTFIMDataset", "GPTFIMDatasetConfig", "MockGPTFIMDataset", "build_prompt", "load_tokenizer"]
+
+# Hydra imports this package in every program of the environment, so names load on first use.
+_HOMES = {
+    "GPTFIMDataset": "datasets.gpt",
+    "GPTFIMDatasetConfig": "datasets.config",
+    "MockGPTFIMDataset": "datasets.mock",
+    "build_prompt": "fim.prompt",
+    "load_tokenizer": "tokenizer.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

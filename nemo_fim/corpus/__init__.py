@@ -1,0 +1,1 @@
+"""Corpora on disk: reading, checking and making them."""

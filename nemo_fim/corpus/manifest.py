@@ -1,0 +1,49 @@
+"""`manifest.json`: what a prepared folder holds and what it was made from. Its presence marks the folder finished."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from nemo_fim.errors import FIMError
+from nemo_fim.tokenizer.adapter import Tokenizer
+
+FILE_NAME = "manifest.json"
+MAKER = "nemo-fim prepare"
+FORMAT_VERSION = 1
+SPLITS = ("train", "valid")
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    """None if `prepare` did not make the folder. Other tools write files of this name too."""
+    path = folder / FILE_NAME
+    if not path.is_file():
+        return None
+    content = path.read_bytes()
+    try:
+        manifest = json.loads(content)
+    except ValueError as error:
+        if MAKER.encode() not in content:
+            return None
+        raise FIMError(f"{path} is damaged ({error}). Copy the folder again, or delete and prepare it again.") from None
+    if not isinstance(manifest, dict) or manifest.get("made_by") != MAKER:
+        return None
+    if manifest["format_version"] > FORMAT_VERSION:
+        raise FIMError(
+            f"{path} has format version {manifest['format_version']}, and this nemo-fim reads up to {FORMAT_VERSION}. "
+            "Upgrade nemo-fim."
+        )
+    return manifest
+
+
+def check_tokenizer(prefix: str | os.PathLike[str], tokenizer: Tokenizer) -> None:
+    """Refuse a prepared corpus that another tokenizer encoded."""
+    folder = Path(prefix).parent
+    manifest = read_manifest(folder) if Path(prefix).name in SPLITS else None
+    if manifest and (made_with := manifest["tokenizer"])["fingerprint"] != tokenizer.fingerprint:
+        raise FIMError(
+            f"{folder / FILE_NAME} says that the corpus was made with another tokenizer ({made_with['vocab_size']} "
+            f"tokens, fingerprint {made_with['fingerprint'][:8]}) than the model's ({tokenizer.vocab_size} tokens, "
+            f"{tokenizer.fingerprint[:8]}). Set model.tokenizer.type={folder / 'tokenizer'} with "
+            "model.tokenizer.use_fast=true, or prepare the corpus again with the model's tokenizer."
+        )

@@ -1,0 +1,1 @@
+"""Datasets that serve the transform to trainers."""

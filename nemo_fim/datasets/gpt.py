@@ -1,0 +1,137 @@
+"""megatron-core's GPTDataset with fill-in-the-middle."""
+
+import copy
+import hashlib
+import json
+import os
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core.datasets.gpt_dataset import GPTDataset
+from megatron.core.datasets.utils import Split
+from numpy.typing import NDArray
+
+from nemo_fim.corpus.indexed import IndexedCorpus
+from nemo_fim.corpus.manifest import check_tokenizer
+from nemo_fim.datasets.config import GPTFIMDatasetConfig
+from nemo_fim.datasets.nodes import NodeParser, open_nodes
+from nemo_fim.datasets.stored import Sequences
+from nemo_fim.datasets.tensors import TensorMaker
+from nemo_fim.errors import FIMError
+from nemo_fim.fim.draws import Draws
+from nemo_fim.fim.pieces import Excerpt
+from nemo_fim.fim.sample import Sample
+from nemo_fim.fim.syntax import NodeSource
+from nemo_fim.fim.transform import Transform
+
+_INDICES = ("document_index", "sample_index", "shuffle_index")
+
+
+class GPTFIMDataset(GPTDataset):
+    """Build it with megatron-core's `BlendedMegatronDatasetBuilder` and a `GPTFIMDatasetConfig`."""
+
+    def __init__(
+        self,
+        indexed_dataset: Any,
+        dataset_path: str | None,
+        indexed_indices: NDArray[np.int32],
+        num_samples: int | None,
+        index_split: Split,
+        config: GPTFIMDatasetConfig,
+    ) -> None:
+        if not isinstance(config, GPTFIMDatasetConfig):
+            raise FIMError(f"{type(self).__name__} needs nemo_fim.GPTFIMDatasetConfig, not {type(config)}.")
+        if not indexed_dataset.sequence_lengths[indexed_indices].any():  # GPTDataset would loop for ever
+            raise FIMError(
+                f"The {index_split.name} split of {dataset_path} is empty: split {config.split!r} gives it none of "
+                f"{len(indexed_dataset)} documents. Give it a larger share of splits_string, or 0 if it is not needed."
+            )
+        settings = config._settings_for(dataset_path)
+        if index_split != Split.train:
+            settings = settings.for_validation()
+        vocabulary = config._vocabulary(settings)
+        self._sequences = Sequences(indexed_dataset)
+        self._fingerprint = self._sequences.fingerprint()
+        super().__init__(indexed_dataset, dataset_path, indexed_indices, num_samples, index_split, config)
+
+        nodes: NodeSource | None = None
+        if settings.uses("syntax") and settings.rate:
+            parser = NodeParser(vocabulary, settings.language or ("python" if config.mock else None), dataset_path)
+            nodes = open_nodes(parser, self._sequences, self._fingerprint, self._cache_folder())
+        draws = Draws(config.random_seed, index_split.name, self._fingerprint)
+        self._transform = Transform(settings, vocabulary, draws, nodes)
+        self._tensors = TensorMaker(config, vocabulary.eod, vocabulary.pad, settings.loss)
+
+    @staticmethod
+    def build_low_level_dataset(dataset_path: str, config: GPTFIMDatasetConfig) -> Any:
+        if dataset_path is None:
+            raise FIMError("The config names no data. Give it a blend, or use MockGPTFIMDataset.")
+        tokenizer = config._vocabulary(config._settings_for(dataset_path)).codec.tokenizer
+        if "://" not in os.fspath(dataset_path):
+            IndexedCorpus(dataset_path)
+            check_tokenizer(dataset_path, tokenizer)
+        dataset = GPTDataset.build_low_level_dataset(dataset_path, config)
+        Sequences(dataset).check_ids(tokenizer.vocab_size, dataset_path)
+        return dataset
+
+    def __getitem__(self, idx: int | None) -> dict[str, torch.Tensor]:
+        item = self._tensors(self._sample(0 if idx is None else idx))
+        if idx is None:  # a filler for the last validation batch
+            item["loss_mask"].zero_()
+        return item
+
+    def _sample(self, idx: int) -> Sample:
+        length = self.config.sequence_length + self.config.add_extra_token_to_sequence
+        return self._transform(self._excerpts(idx), length)
+
+    def _excerpts(self, idx: int) -> list[Excerpt]:
+        """The window that GPTDataset would read."""
+        row = self.shuffle_index.item(idx)
+        (first, start), (last, stop) = self.sample_index[row : row + 2].tolist()
+        stop += self.config.add_extra_token_to_sequence
+        excerpts = []
+        for place, sequence in enumerate(self.document_index[first : last + 1].tolist(), first):
+            stored = self._sequences[sequence]
+            excerpts.append(Excerpt(stored, start, len(stored) if place < last else stop, place, sequence))
+            start = 0
+        return excerpts
+
+    def _build_document_sample_shuffle_indices(self) -> tuple[NDArray[Any], ...]:
+        # GPTDataset's cache key misses these, and would serve a corpus rebuilt in place through its old index.
+        self.unique_identifiers["corpus"] = self._fingerprint
+        for field in ("add_extra_token_to_sequence", "drop_last_partial_validation_sequence"):
+            self.unique_identifiers[field] = getattr(self.config, field)
+        self.unique_description = json.dumps(self.unique_identifiers, indent=4, default=_identifiers)
+        self.unique_description_hash = hashlib.sha256(self.unique_description.encode()).hexdigest()[:32]
+        indices = super()._build_document_sample_shuffle_indices()
+        if self._cache_folder() and not isinstance(indices[0], np.memmap):
+            indices = super()._build_document_sample_shuffle_indices()  # now mapped from the files just written
+        self._index_files = [getattr(index, "filename", None) for index in indices]
+        return tuple(map(np.asarray, indices))  # slicing a plain array is several times quicker
+
+    def _cache_folder(self) -> str | None:
+        if self.config.path_to_cache is None and not self.config.mock:
+            return os.path.join(self.dataset.path_prefix, "cache", f"{type(self).__name__}_indices")
+        return self.config.path_to_cache
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A loader's worker maps the indices again, so that its memory does not grow with the corpus."""
+        state = vars(self).copy()
+        if all(self._index_files):
+            state |= dict.fromkeys((*_INDICES, "indices"))
+        # With our own tokenizer in place of the host's, a worker need not import NeMo.
+        state["config"] = copy.copy(self.config)
+        state["config"].tokenizer = self._transform.vocabulary.codec.tokenizer
+        state["unique_identifiers"] = json.loads(self.unique_description)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if all(self._index_files):
+            for name, path in zip(_INDICES, self._index_files, strict=True):
+                setattr(self, name, np.asarray(np.load(str(path), mmap_mode="r")))
+
+
+def _identifiers(value: Any) -> Any:
+    return value.unique_identifiers

@@ -1,0 +1,161 @@
+"""Supplies syntax nodes to the transform: from a table stored once per corpus, or by parsing on demand."""
+
+import hashlib
+import logging
+import os
+import uuid
+from array import array
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nemo_fim.corpus.catalog import LINES_SUFFIX, catalog_entry, has_catalog
+from nemo_fim.corpus.parsing import LARGEST_PARSED, parse_nodes, parser_versions
+from nemo_fim.datasets.stored import Sequences
+from nemo_fim.errors import FIMError
+from nemo_fim.fim.opening import OpeningReader
+from nemo_fim.fim.pieces import Divider, Excerpt, Piece
+from nemo_fim.fim.settings import LANGUAGES
+from nemo_fim.fim.syntax import Nodes
+from nemo_fim.fim.vocabulary import Vocabulary
+
+logger = logging.getLogger(__name__)
+
+LARGEST_TABLED_CORPUS = 250_000_000
+"""In tokens. One rank builds the table while the others wait, and a larger one would outlast their time-out."""
+_RECENT_BYTES = 32 << 20
+
+
+class NodeParser:
+    """Parses the file that a piece belongs to, and remembers the most recent ones."""
+
+    def __init__(self, vocabulary: Vocabulary, language: str | None, path: str | None) -> None:
+        self._vocabulary, self._language = vocabulary, language
+        self._catalog = path if has_catalog(path) else None
+        if self._catalog is None and language is None:
+            raise FIMError(
+                f"fim.spans has syntax, but {path} was not made by `nemo-fim prepare`, so its files' languages are "
+                f"not known. Set fim.language to one of {', '.join(LANGUAGES)}."
+            )
+        self.divider = Divider(vocabulary)
+        self._openings = OpeningReader(vocabulary, None)
+        self._recent: dict[tuple[int, int], Nodes | None] = {}
+        self._recent_bytes = 0
+        self._versions = parser_versions()
+
+    def __call__(self, piece: Piece) -> Nodes | None:
+        key = (piece.excerpt.sequence, piece.origin)
+        if key not in self._recent:
+            if self._recent_bytes > _RECENT_BYTES:
+                self._recent, self._recent_bytes = {}, 0
+            self._recent[key] = nodes = self.parse(piece)
+            self._recent_bytes += 256 + (0 if nodes is None else nodes.nbytes)
+        return self._recent[key]
+
+    def identity(self) -> list[object]:
+        """All that the nodes depend on, besides the corpus."""
+        catalog = hashlib.sha256()
+        if self._catalog:
+            with open(self._catalog + LINES_SUFFIX, "rb") as lines:
+                while block := lines.read(1 << 20):
+                    catalog.update(block)
+        tokenizer = self._vocabulary.codec.tokenizer
+        return [tokenizer.fingerprint, self._vocabulary.separator, self._language, catalog.hexdigest(), self._versions]
+
+    def parse(self, piece: Piece) -> Nodes | None:
+        stored, codec = piece.excerpt.stored, self._vocabulary.codec
+        stop = self.divider.file_stop(piece)
+        language = self._language_of(piece)
+        if language not in LANGUAGES or stop - piece.origin > LARGEST_PARSED:
+            return None
+        if (opening := self._openings.read(piece)) is None:
+            return None
+        ids = stored[piece.origin : stop].tolist()
+        source, skip = codec.spell(ids), len(codec.spell(ids[: opening.code[0]])) + opening.code[1]
+        if opening.has_header and piece.follows_separator and not self._names_repository(piece):
+            # A repository without a name has no path lines either, so the first line is code.
+            if (nodes := parse_nodes(source, language)) is not None:
+                return nodes
+        return parse_nodes(source, language, skip)
+
+    def _names_repository(self, piece: Piece) -> bool:
+        head = piece.excerpt.stored[piece.document_origin : piece.document_origin + 2].tolist()
+        first = head[head[0] == self._vocabulary.bos and len(head) > 1]
+        return first in self._vocabulary.header_tokens - self._vocabulary.path_separators
+
+    def _language_of(self, piece: Piece) -> str | None:
+        if self._catalog is None:
+            return self._language
+        files = catalog_entry(self._catalog, piece.excerpt.sequence)["files"]
+        separators = int((piece.excerpt.stored[: piece.origin] == self._vocabulary.separator).sum()) if piece.origin else 0
+        if len(files) > 1 and not separators:
+            return None
+        return files[max(separators - 1, 0)]["language"] or self._language
+
+
+class NodeTable:
+    """Every file's nodes in one memory-mapped file, which gives the same answers as the parser."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        count = int(np.fromfile(path, "<i8", count=1, offset=path.stat().st_size - 8)[0])
+        directory_start = path.stat().st_size - 8 * (2 * count + 2)
+        directory = np.asarray(np.memmap(path, "<i8", "r", directory_start, (2 * count + 1,)))
+        self._keys, self._offsets = directory[:count], directory[count:]
+        self._values = np.asarray(np.memmap(path, "<i4", "r"))
+
+    def __call__(self, piece: Piece) -> Nodes | None:
+        key = _key(piece)
+        row = int(self._keys.searchsorted(key))
+        if row == len(self._keys) or self._keys[row] != key:
+            return None
+        return self._values[self._offsets[row] : self._offsets[row + 1]].reshape(3, -1)
+
+    def __reduce__(self) -> tuple[type, tuple[Any]]:
+        return NodeTable, (self._path,)
+
+
+def open_nodes(
+    parser: NodeParser, sequences: Sequences, fingerprint: str, cache: str | None
+) -> NodeParser | NodeTable:
+    if cache is None:
+        return parser
+    if sequences.lengths.sum(dtype=np.int64) > LARGEST_TABLED_CORPUS:
+        logger.warning(
+            "The corpus is too large for a table of syntax spans, so the loader will parse files as it reads them. "
+            "Raise num_workers, or blend it from parts of up to %d tokens.",
+            LARGEST_TABLED_CORPUS,
+        )
+        return parser
+    name = hashlib.sha256(repr([fingerprint, *parser.identity()]).encode()).hexdigest()[:32]
+    path = Path(cache).absolute() / f"{name}-syntax-nodes-v1.bin"
+    if not path.exists():
+        _write_table(path, parser, sequences)
+    return NodeTable(path)
+
+
+def _key(piece: Piece) -> int:
+    return piece.excerpt.sequence << 32 | piece.origin
+
+
+def _write_table(path: Path, parser: NodeParser, sequences: Sequences) -> None:
+    """The nodes, then the files' keys, their offsets and their count."""
+    logger.info("Parsing %d documents for syntax spans, into %s", len(sequences.lengths), path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+    keys, offsets = array("q"), array("q", [0])
+    try:
+        with partial.open("wb") as file:
+            for sequence in range(len(sequences.lengths)):
+                ids = sequences[sequence][:]
+                for piece in parser.divider.divide(ids.astype(np.int64), [Excerpt(ids, 0, len(ids), 0, sequence)]):
+                    if piece.start < piece.stop and (nodes := parser.parse(piece)) is not None:
+                        keys.append(_key(piece))
+                        offsets.append(offsets[-1] + nodes.size)
+                        file.write(nodes.tobytes())
+            file.write(bytes(-file.tell() % 8))
+            file.write((keys + offsets + array("q", [len(keys)])).tobytes())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,29 @@
+"""The one exception for mistakes that a user can mend, and help in wording it."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+USER_ERROR_STATUS = 2
+
+
+class FIMError(ValueError):
+    """Bad settings, data or environment. The message names the cause and the fix."""
+
+
+def nearest(word: object, choices: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence that suggests the closest choice, or nothing when none is close."""
+    matches = difflib.get_close_matches(str(word), list(choices), n=1, cutoff=cutoff)
+    return f" Did you mean {matches[0]!r}?" if matches else ""
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise FIMError(
+            f"{purpose} needs {module}, which does not import ({error}). "
+            f"In the nemo-fim checkout, run: pip install '.[{extra}]'"
+        ) from error

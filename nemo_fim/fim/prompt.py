@@ -1,0 +1,98 @@
+"""Builds the inference prompt that matches training."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from nemo_fim.errors import FIMError
+from nemo_fim.fim.documents import File, Segment, file_segments, one_line, repository_segments
+from nemo_fim.fim.settings import Settings, parse_settings
+from nemo_fim.fim.vocabulary import Vocabulary, bind
+from nemo_fim.tokenizer.wrappers import adapt
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    text: str
+    """For a server that takes text. Prefer the ids: a server may add a BOS, or read a token's name in your code."""
+
+    stop_ids: list[int]
+    stop: list[str]
+    """The middle ends at any of these tokens."""
+
+
+def build_prompt(
+    tokenizer: Any,
+    prefix: str,
+    suffix: str,
+    *,
+    fim: Any = "starcoder",
+    layout: str | None = None,
+    path: str | None = None,
+    repository: str | None = None,
+    files: Mapping[str, str] | None = None,
+) -> Prompt:
+    """The ids after which a model writes the middle, and the tokens that stop it.
+
+    `fim` is a format's name or the `fim:` block of the training run. `layout` is "psm" or "spm"; the default is PSM
+    where it was trained. `path` and `repository` go into the header, if the format has one. `files` maps the paths of
+    other files to their text.
+    """
+    settings = parse_settings({"format": fim} if isinstance(fim, str) else fim)
+    vocabulary = _bind(settings, tokenizer)
+    codec, format = vocabulary.codec, settings.format
+    layout = layout or ("psm" if format.psm and settings.spm_rate < 1 else "spm")
+    slots = {"psm": format.psm, "spm": format.spm}.get(layout)
+    if slots is None:
+        choices = [name for name in ("psm", "spm") if getattr(format, name)]
+        raise FIMError(f"layout cannot be {layout!r} in this format. The choices are {', '.join(choices)}.")
+
+    def encode(segments: list[Segment], follows_special: bool) -> list[int]:
+        ids: list[int] = []
+        for segment in segments:
+            if isinstance(segment, str):
+                dummy = codec.dummy_space(segment.encode(), follows_special or bool(ids))
+                ids += codec.encode_unchecked(dummy.decode() + segment)
+            elif (token := codec.tokenizer.token_id(segment[0])) is not None:
+                ids.append(token)
+            else:
+                raise FIMError(f"The tokenizer lacks {segment[0]!r}. Leave out `path` and `repository`.")
+        return ids
+
+    bos = [vocabulary.bos or 0] if format.bos else []
+    others = [File(*item) for item in (files or {}).items()]
+    if format.file_separator and (others or path or repository):
+        ids = bos + encode(repository_segments(format, repository, [*others, File(None, "")]), False)
+        header = f"{one_line(path)}\n" if path else ""
+        if format.path_in_prefix:
+            prefix_ids = encode([header + prefix], True)
+        else:
+            ids += encode([header], True)
+            prefix_ids = codec.encode_unchecked(prefix) if header else encode([prefix], True)
+    else:
+
+        def single_file(file: File) -> list[int]:
+            named = format.file_header
+            return encode(file_segments(file.text, repository if named else None, file.path if named else None, None), False)
+
+        # Without a file separator, other files are earlier documents of the same window.
+        ids = [token for file in others for token in (*bos, *single_file(file), vocabulary.eod)] + bos
+        prefix_ids = single_file(File(path, prefix))
+
+    parts = {"prefix": prefix_ids, "suffix": codec.encode_unchecked(suffix), "middle": []}
+    for slot in slots.split():
+        ids += parts[slot] if slot in parts else [vocabulary.sentinels[slot]]
+    stop_ids = stop_tokens(vocabulary)
+    return Prompt(ids, codec.tokenizer.detokenize(ids), stop_ids, [codec.tokenizer.detokenize([t]) for t in stop_ids])
+
+
+def stop_tokens(vocabulary: Vocabulary) -> list[int]:
+    """END first, then every other token that cannot be part of a middle."""
+    structure = (vocabulary.pad, *vocabulary.sentinels.values(), *sorted(vocabulary.header_tokens))
+    candidates = (vocabulary.end, vocabulary.eod, vocabulary.separator, *structure)
+    return list(dict.fromkeys(token for token in candidates if token is not None))
+
+
+@lru_cache(maxsize=4)
+def _bind(settings: Settings, tokenizer: Any) -> Vocabulary:
+    return bind(settings, adapt(tokenizer), tokenizer)

@@ -1,0 +1,64 @@
+"""What the transform returns: the ids, and a record of where each part lies."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Example(NamedTuple):
+    """One transformed piece. The slices index the sample's ids."""
+
+    whole: slice
+    """Everything, from a BOS or path line before the first sentinel to the last separator."""
+
+    lead: slice
+    """Stored text that stays before the first sentinel."""
+
+    prefix: slice
+    middle: slice
+    """The token at `middle.stop` is END."""
+
+    suffix: slice
+    separator: slice
+    """The stored separator. Empty if the piece was cut off or had none."""
+
+    layout: str
+    """`psm` or `spm`."""
+
+    wanted_span: str
+    span: str
+    """They differ after a fall-back."""
+
+    @property
+    def end_added(self) -> bool:
+        return self.separator.start == self.separator.stop or self.separator.start != self.middle.stop
+
+
+class Sample(NamedTuple):
+    ids: NDArray[np.int64]
+    """Without padding, so it can be shorter than was asked."""
+
+    examples: list[Example]
+    dropped_tokens: int = 0
+    """Stored tokens shed from the window's end."""
+
+    dropped_pieces: int = 0
+
+    def source_ids(self) -> NDArray[np.int64]:
+        """Undo the layouts. The result spells the window's text, less what was shed and any dropped dummy space."""
+        parts, at = [], 0
+        for example in self.examples:
+            own = (example.lead, example.prefix, example.middle, example.suffix, example.separator)
+            parts += [self.ids[at : example.whole.start], *(self.ids[part] for part in own)]
+            at = example.whole.stop
+        return np.concatenate([*parts, self.ids[at:]])
+
+    def trained(self, loss: str) -> NDArray[np.bool_]:
+        """Which ids the model learns to predict."""
+        mask = np.ones(len(self.ids), dtype=bool)
+        if loss == "middle":
+            for example in self.examples:
+                mask[example.whole] = False
+                mask[example.middle.start : example.middle.stop + 1] = True
+        return mask

@@ -1,0 +1,1 @@
+"""Puts the dataset into NeMo 2.4's Hydra trainer."""

@@ -1,0 +1,59 @@
+"""The Hydra callbacks behind `+fim=NAME` and `+platform=cpu`."""
+
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig
+
+from nemo_fim.errors import USER_ERROR_STATUS, FIMError
+from nemo_fim.hosts.nemo.preflight import check_job
+
+
+class UseFIMDataset(Callback):
+    def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
+        with _ending_the_job_on_failure():
+            install(config, dataset=True)
+
+
+class UseCPU(Callback):
+    def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
+        with _ending_the_job_on_failure():
+            install(config, dataset=False)
+            from nemo_fim.hosts.cpu import standins
+
+            standins.install()
+
+
+def install(config: DictConfig, dataset: bool) -> None:
+    """Check the job, which is quick, and only then import NeMo and patch it."""
+    check_job(config)
+    from nemo_fim.hosts.nemo import patches
+
+    patches.mend_trainer()
+    if dataset:
+        patches.use_fim_dataset()
+
+
+@contextmanager
+def stopping_on_user_error() -> Iterator[None]:
+    """SystemExit is the one exception that Hydra and Lightning let through without a traceback."""
+    try:
+        yield
+    except FIMError as error:
+        print(f"nemo-fim: error: {error}", file=sys.stderr, flush=True)
+        raise SystemExit(USER_ERROR_STATUS) from None
+
+
+@contextmanager
+def _ending_the_job_on_failure() -> Iterator[None]:
+    """Hydra would turn the exception into a warning, and train on with NeMo's own dataset."""
+    try:
+        with stopping_on_user_error():
+            yield
+    except Exception:
+        traceback.print_exc()
+        raise SystemExit("nemo-fim: could not hook into NeMo, so the job stops.") from None

@@ -1,0 +1,132 @@
+"""Completes a job's config: prepared folders, the preset of `+fim=NAME`, and where indices are cached."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict, read_write
+
+from nemo_fim.corpus.manifest import read_manifest
+from nemo_fim.errors import FIMError, nearest
+from nemo_fim.fim.settings import TOKEN_KEYS, Settings, parse_settings
+
+DATA_FILE = "data.yaml"
+_OUR_DATA_KEYS = ("add_fim", "fim", "fim_preset", "allow_changed_resume")
+
+# NeMo defines the same two, but only once it has been imported.
+OmegaConf.register_new_resolver("multiply", lambda a, b: a * b, replace=True)
+OmegaConf.register_new_resolver("sum", lambda a, b: a + b, replace=True)
+
+
+def completed(config: DictConfig) -> DictConfig:
+    duplicate = copy.deepcopy(config)
+    complete(duplicate)
+    return duplicate
+
+
+def complete(config: DictConfig) -> None:
+    """Changes the config in place. A second call changes nothing."""
+    if OmegaConf.select(config, "model.data") is None:
+        raise FIMError("The config has no model.data section. Name a GPT config with --config-path and --config-name.")
+    with read_write(config), open_dict(config):
+        data = config.model.data
+        _refuse_stray_keys(config)
+        if config.get("data") is not None:
+            _use_prepared(config)
+        data.allow_changed_resume = data.get("allow_changed_resume", False)
+        block = data.fim = _without_missing(data.get("fim") or {})  # NeMo refuses any "???", used or not
+        if not uses_fim(config.model):
+            return
+        if not isinstance(block, dict):
+            raise FIMError(f"model.data.fim must be a mapping such as {{rate: 0.5}}, not {block!r}.")
+        preset = data.get("fim_preset") or OmegaConf.select(config, "prepared.format")
+        # StarCoder's tokens are the default already, and naming the format would forbid a block to have others.
+        if block.get("format") is None and preset not in (None, "starcoder"):
+            block["format"] = preset
+        if isinstance(tokens := block.get("extra_tokens") or {}, dict):
+            block["extra_tokens"] = dict.fromkeys(TOKEN_KEYS) | tokens  # NeMo reads all five
+            block["extra_tokens"]["eod"] = tokens.get("eod") or OmegaConf.select(config, "prepared.eod")
+        data.fim = block
+        if data.get("data_impl") == "mock":
+            data.data_prefix = []
+        elif data.get("index_mapping_dir") is None:
+            data.index_mapping_dir = str(_run_folder(config) / "index_cache")  # the corpus may be read-only
+        if isinstance(prefix := data.get("data_prefix"), str):
+            data.data_prefix = [prefix]
+        elif isinstance(prefix, DictConfig):
+            prefix.test = prefix.get("test") or None
+
+
+def uses_fim(model: DictConfig) -> bool:
+    return bool(OmegaConf.select(model, "data.add_fim"))
+
+
+def fim_settings(model: DictConfig) -> Settings:
+    return parse_settings(model.data.fim, "model.data.fim")
+
+
+def split_blend(blend: Any) -> list[tuple[float | None, str]]:
+    """NeMo's list of paths, or of weights and paths in turn."""
+    items = list(blend) if isinstance(blend, list | ListConfig) else [blend]
+    try:
+        return [(float(weight), str(path)) for weight, path in zip(items[::2], items[1::2], strict=True)]
+    except ValueError:
+        return [(None, str(path)) for path in items]
+
+
+def _without_missing(node: Any) -> Any:
+    if isinstance(node, DictConfig):
+        return {key: _without_missing(node[key]) for key in node if key in node}
+    return [_without_missing(item) for item in node] if isinstance(node, ListConfig) else node
+
+
+def _refuse_stray_keys(config: DictConfig) -> None:
+    """NeMo ignores a key that it does not know, so a slip here would train without FIM."""
+    for key in config.model.data:
+        if key not in _OUR_DATA_KEYS and (suggestion := nearest(str(key).lower(), _OUR_DATA_KEYS, cutoff=0.66)):
+            raise FIMError(f"model.data.{key!s} is not a known key.{suggestion}")
+    for place, section in (("", config), ("model.", config.model)):
+        for key in ("add_fim", "fim"):
+            if key in section:
+                raise FIMError(f"{place}{key} has no effect there. Move it to model.data.{key}.")
+
+
+def _run_folder(config: DictConfig) -> Path:
+    manager = config.get("exp_manager") or {}
+    default = Path(manager.get("exp_dir") or "nemo_experiments", manager.get("name") or "default")
+    return Path(manager.get("explicit_log_dir") or default).absolute()
+
+
+def _use_prepared(config: DictConfig) -> None:
+    """`+data=FOLDER`, or `+data=[WEIGHT,FOLDER,WEIGHT,FOLDER]`."""
+    members = [(weight, _read_data_file(Path(path).expanduser())) for weight, path in split_blend(config.data)]
+    if not members:
+        raise FIMError("data is an empty list. Give it a folder that `nemo-fim prepare` wrote.")
+    first = members[0][1]
+    config.prepared = {key: first[key] for key in ("tokenizer", "format", "eod")}
+
+    def blend(split: str) -> list[Any]:
+        present = [(weight, data[split]) for weight, data in members if data[split]]
+        return [item for pair in present for item in pair if item is not None]
+
+    if not blend("valid"):
+        raise FIMError(f"{config.data} has no validation split, which NeMo needs. Prepare it with --valid-fraction.")
+    config.model.data.data_prefix = {"train": blend("train"), "validation": blend("valid"), "test": None}
+
+
+def _read_data_file(path: Path) -> dict[str, Any]:
+    path = Path(os.path.abspath(path / DATA_FILE if path.is_dir() else path))
+    if not path.is_file() or read_manifest(path.parent) is None:
+        raise FIMError(f"data: {path} is not part of a finished `nemo-fim prepare` folder. Run prepare to its end.")
+    try:
+        data = yaml.safe_load(path.read_bytes())
+        paths = {key: data[key] and _literal(str(path.parent / data[key])) for key in ("train", "valid", "tokenizer")}
+        return {"format": data["format"], "eod": _literal(data["eod"]), **paths}
+    except (yaml.YAMLError, KeyError, TypeError) as error:
+        raise FIMError(f"{path} is damaged ({error!r}). Delete it and run the same prepare command again.") from None
+
+
+def _literal(text: str) -> str:
+    return text.replace("${", "\\${")

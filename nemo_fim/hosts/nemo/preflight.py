@@ -1,0 +1,97 @@
+"""Checks that need only the config, made before NeMo is imported or a rank is started."""
+
+import os
+from collections.abc import Iterator
+from importlib.metadata import PackageNotFoundError, version
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+
+from nemo_fim.corpus.indexed import IndexedCorpus
+from nemo_fim.errors import FIMError, require
+from nemo_fim.hosts.nemo.job import completed, fim_settings, split_blend, uses_fim
+from nemo_fim.hosts.nemo.layout import check_layout
+
+TRIED_VERSIONS = {"nemo-toolkit": "2.4.1", "megatron-core": "0.13.1"}
+_CPU_CALLBACK = "nemo_fim_cpu"
+
+
+def check_job(config: DictConfig) -> None:
+    config = completed(config)
+    if uses_fim(config.model):
+        fim_settings(config.model)
+        _check_data(config.model.data)
+    on_cpu = _CPU_CALLBACK in (HydraConfig.get().callbacks or {})
+    if not on_cpu and not require("torch", "nemo", "Training").cuda.is_available():
+        raise FIMError("No GPU was found. To run on the CPU with stand-ins, add the override +platform=cpu.")
+    check_layout(config, _world_size(config.trainer, on_cpu))
+
+
+def cautions(model: DictConfig) -> Iterator[str]:
+    """Settings that run, but perhaps not as the user thinks."""
+    for package, tried in TRIED_VERSIONS.items():
+        try:
+            found = version(package)
+        except PackageNotFoundError:
+            found = "of an unknown version"
+        if found != tried:
+            yield f"{package} {found} has not been tried with nemo-fim, which is tested on {tried}."
+    if not uses_fim(model):
+        return
+    data, settings = model.data, fim_settings(model)
+    if data.get("reset_attention_mask") and model.get("get_attention_mask_from_fusion", True):
+        yield "reset_attention_mask does nothing while model.get_attention_mask_from_fusion is true."
+    if data.get("reset_position_ids") and model.get("position_embedding_type") == "rope":
+        yield "reset_position_ids does nothing with RoPE, which takes no position ids."
+    if model.get("context_parallel_size", 1) > 1:
+        yield "Context parallelism has not been tried with nemo-fim."
+    if any(each.loss == "middle" for each in (settings, *dict(settings.members).values())):
+        yield (
+            "With loss: middle, samples differ in their trained tokens, and NeMo averages per micro-batch: "
+            "one with ten trained tokens weighs as much as a full one. A larger micro_batch_size evens this out."
+        )
+
+
+def _check_data(data: DictConfig) -> None:
+    if data.get("legacy_dataset"):
+        raise FIMError("model.data.legacy_dataset: true ignores add_fim and trains without FIM. Set it to false.")
+    if data.get("data_impl") == "mock":
+        return
+    blends = data.get("data_prefix")
+    if not blends:
+        raise FIMError(
+            "model.data.data_prefix is not set. Add +data=FOLDER for what `nemo-fim prepare` wrote, "
+            "or model.data.data_prefix=[PREFIX] for PREFIX.bin and PREFIX.idx."
+        )
+    if isinstance(blends, DictConfig):
+        if not (blends.get("train") and blends.get("validation")):
+            raise FIMError(f"model.data.data_prefix needs the keys train and validation. It has {list(blends)}.")
+        blends = [blend for blend in blends.values() if blend]
+    else:
+        blends = [blends]
+    for blend in blends:
+        for weight, prefix in split_blend(blend):
+            if weight is not None and weight <= 0:
+                raise FIMError(f"The weight of {prefix} is {weight}. Give it one above 0, or leave it out of the blend.")
+            if "://" not in prefix:
+                IndexedCorpus(prefix.strip())
+
+
+def _world_size(trainer: DictConfig, on_cpu: bool) -> int:
+    devices = trainer.get("devices", "auto")
+    if OmegaConf.is_list(devices):
+        devices = len(devices)
+    elif str(devices) in ("-1", "auto"):
+        devices = 1 if on_cpu else require("torch", "nemo", "Training").cuda.device_count()
+    elif "," in str(devices):
+        devices = len([device for device in devices.split(",") if device.strip()])
+    wanted = int(devices) * int(trainer.get("num_nodes", 1))
+
+    under_srun = "SLURM_PROCID" in os.environ and os.environ.get("SLURM_JOB_NAME") not in ("bash", "interactive")
+    variable = "WORLD_SIZE" if "TORCHELASTIC_RUN_ID" in os.environ else "SLURM_NTASKS" if under_srun else None
+    if variable and (started := int(os.environ.get(variable, wanted))) != wanted:
+        raise FIMError(
+            f"The launcher started {started} ranks ({variable}), but trainer.devices × trainer.num_nodes is {wanted}. "
+            "Start one rank per device, or change those two keys."
+        )
+    return wanted

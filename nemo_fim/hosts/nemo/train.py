@@ -1,0 +1,98 @@
+"""NeMo's GPT pretraining job, with our dataset. Lightning starts further ranks by running this again."""
+
+import argparse
+import sys
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from nemo_fim.errors import USER_ERROR_STATUS, FIMError, require
+
+_NEMO_CONFIG = "megatron_gpt_config"
+_OUR_CONFIG = "starcoder_tiny"
+# As in NeMo: exp_manager owns the run's folder and its logs.
+_HYDRA_DEFAULTS = ("hydra.output_subdir=null", "hydra/job_logging=stdout", "hydra.run.dir=.")
+
+
+def main() -> None:
+    try:
+        hydra = require("hydra", "nemo", "Training")
+    except FIMError as error:
+        print(f"nemo-fim: error: {error}", file=sys.stderr)
+        raise SystemExit(USER_ERROR_STATUS) from None
+    from hydra.errors import HydraException
+
+    sys.argv[1:] = _hydra_arguments(sys.argv[1:])
+    try:
+        hydra.main(config_path=None, version_base="1.3")(_train)()
+    except SystemExit as stop:
+        # Hydra has printed its own short message about a bad override or config name.
+        if isinstance(stop.__context__, HydraException):
+            raise SystemExit(USER_ERROR_STATUS) from None
+        raise
+
+
+def _hydra_arguments(arguments: list[str]) -> list[str]:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-path", "-cp")
+    parser.add_argument("--config-name", "-cn")
+    parser.add_argument("--config-dir", "-cd")
+    given, others = parser.parse_known_args(arguments)
+    folder = Path(str(files("nemo_fim.conf")))
+    if given.config_path:
+        beside_script = Path(sys.argv[0]).parent / given.config_path  # where NeMo looks
+        folder = beside_script if beside_script.is_dir() else Path(given.config_path)
+    name = given.config_name or (_NEMO_CONFIG if given.config_path else _OUR_CONFIG)
+    flags = [f"--config-path={folder.absolute()}", f"--config-name={name}"]
+    flags += [f"--config-dir={given.config_dir}"] if given.config_dir else []
+    # Hydra takes its overrides as one unbroken list.
+    overrides = [item for item in others if not item.startswith("-") and ("=" in item or item.startswith("~"))]
+    defaults = [item for item in _HYDRA_DEFAULTS if item not in overrides]
+    return [*defaults, *overrides, *flags, *(item for item in others if item not in overrides)]
+
+
+def _train(config: Any) -> None:
+    from nemo_fim.hosts.nemo.callbacks import install, stopping_on_user_error
+
+    with stopping_on_user_error():
+        install(config, dataset=True)
+        _fit(config)
+
+
+def _fit(config: Any) -> None:
+    import torch._dynamo
+    import torch.multiprocessing
+    from nemo.collections.nlp.models.language_modeling.megatron_gpt_model import MegatronGPTModel
+    from nemo.collections.nlp.parts.megatron_trainer_builder import MegatronTrainerBuilder
+    from nemo.utils import logging
+    from nemo.utils.exp_manager import exp_manager
+    from omegaconf import OmegaConf
+
+    torch._dynamo.config.suppress_errors = True  # older GPUs cannot compile bf16
+    torch.multiprocessing.set_start_method("spawn", force=True)
+    trainer = MegatronTrainerBuilder(config).create_trainer()
+    logging.info(f"The job's config:\n{OmegaConf.to_yaml(config)}")
+    exp_manager(trainer, config.exp_manager)
+    if (weights := config.model.get("restore_from_path")) is not None:
+        model = _restore(weights, config, trainer)
+    else:
+        if (checkpoint := config.model.get("restore_from_ckpt")) is not None:
+            trainer.ckpt_path = Path(checkpoint)
+        model = MegatronGPTModel(config.model, trainer)
+    trainer.fit(model)
+
+
+def _restore(weights: str, config: Any, trainer: Any) -> Any:
+    from nemo.collections.nlp.models.language_modeling.megatron_gpt_model import MegatronGPTModel
+    from nemo.collections.nlp.models.language_modeling.megatron_gpt_sft_model import MegatronGPTSFTModel
+    from nemo.collections.nlp.parts.nlp_overrides import NLPSaveRestoreConnector
+
+    if not Path(weights).is_file():
+        raise FIMError(f"model.restore_from_path: {weights} is not a file. It takes a .nemo file.")
+    merged = MegatronGPTSFTModel.merge_cfg_with(weights, config)
+    connector = NLPSaveRestoreConnector()
+    return MegatronGPTModel.restore_from(weights, merged, trainer=trainer, save_restore_connector=connector)
+
+
+if __name__ == "__main__":
+    main()

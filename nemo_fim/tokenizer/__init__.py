@@ -1,0 +1,1 @@
+"""One adapter over the tokenizers of Hugging Face, NeMo and Megatron."""

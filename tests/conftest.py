@@ -1,0 +1,27 @@
+import os
+from functools import cache
+
+import pytest
+from hypothesis import settings
+
+from tests.support.tokenizers import KINDS, make_kit
+
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def kits(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizers")
+    return cache(lambda kind: make_kit(kind, folder / kind))
+
+
+@pytest.fixture(scope="session")
+def kit(kits):
+    return kits("starcoder")
+
+
+@pytest.fixture(scope="session", params=KINDS)
+def any_kit(request, kits):
+    return kits(request.param)
