@@ -17,6 +17,7 @@ SPANS = ("line", "cursor", "syntax")
 TOKENS = {"prefix": "<fim_prefix>", "middle": "<fim_middle>", "suffix": "<fim_suffix>", "pad": "<fim_pad>"}
 FIM = {"rate": 0.5, "spm_rate": 0.5, "extra_tokens": TOKENS | {"eod": "<|endoftext|>"}}
 WARM_UP, ROUNDS, ROUND = 100, 10, 50
+NEMO_STRIDE = 3
 
 
 def write_corpus(prefix: Path, megabytes: float, piece: int | None, tokenizer_folder: Path) -> str:
@@ -30,7 +31,10 @@ def write_corpus(prefix: Path, megabytes: float, piece: int | None, tokenizer_fo
     with open(f"{prefix}.bin", "wb") as data:
         for text in python_files(megabytes):
             for start in range(0, len(text), piece or len(text)):
-                ids = [*encoder.encode_ordinary(text[start : start + (piece or len(text))]).ids, encoder.token_to_id("<|endoftext|>")]
+                ids = [
+                    *encoder.encode_ordinary(text[start : start + (piece or len(text))]).ids,
+                    encoder.token_to_id("<|endoftext|>"),
+                ]
                 data.write(np.array(ids, dtype=np.uint16).tobytes())
                 lengths.append(len(ids))
     with open(f"{prefix}.idx", "wb") as index:
@@ -47,7 +51,9 @@ def build(kind: str, prefix: str, length: int, tokenizer: Any) -> Any:
     import nemo_fim
 
     fields = {"random_seed": 1, "sequence_length": length, "blend": ([prefix], None), "split": "1,0,0"}
-    fields |= dict.fromkeys(("reset_position_ids", "reset_attention_mask", "eod_mask_loss", "create_attention_mask"), False)
+    fields |= dict.fromkeys(
+        ("reset_position_ids", "reset_attention_mask", "eod_mask_loss", "create_attention_mask"), False
+    )
     if kind == "plain":
         dataset_type, config = gpt_dataset.GPTDataset, gpt_dataset.GPTDatasetConfig(tokenizer=tokenizer, **fields)
         tokenizer.pad_token = TOKENS["pad"]
@@ -56,7 +62,9 @@ def build(kind: str, prefix: str, length: int, tokenizer: Any) -> Any:
         block = FIM | ({"spans": kind, "language": "python"} if kind in SPANS else {})
         dataset_type = home.GPTFIMDataset
         config = home.GPTFIMDatasetConfig(OmegaConf.create(block), tokenizer=tokenizer, **fields)
-    return BlendedMegatronDatasetBuilder(dataset_type, [WARM_UP + ROUNDS * ROUND, 0, 0], lambda: True, config).build()[0]
+    return BlendedMegatronDatasetBuilder(dataset_type, [WARM_UP + ROUNDS * ROUND, 0, 0], lambda: True, config).build()[
+        0
+    ]
 
 
 def microseconds(datasets: dict[str, Any]) -> dict[str, float]:
@@ -64,11 +72,12 @@ def microseconds(datasets: dict[str, Any]) -> dict[str, float]:
     totals = dict.fromkeys(datasets, 0.0)
     for turn in range(-WARM_UP // ROUND, ROUNDS):
         for name, dataset in datasets.items():
+            indices = range(WARM_UP + turn * ROUND, WARM_UP + (turn + 1) * ROUND, NEMO_STRIDE if name == "nemo" else 1)
             started = time.process_time()
-            for index in range(WARM_UP + turn * ROUND, WARM_UP + (turn + 1) * ROUND):
+            for index in indices:
                 dataset[index]
-            totals[name] += (time.process_time() - started) * (turn >= 0)
-    return {name: 1e6 * total / (ROUNDS * ROUND) for name, total in totals.items()}
+            totals[name] += (time.process_time() - started) / len(indices) * (turn >= 0)
+    return {name: 1e6 * total / ROUNDS for name, total in totals.items()}
 
 
 def worker_megabytes(pickled: bytes) -> float:
@@ -100,18 +109,28 @@ def main() -> None:
         tokenizer = AutoTokenizer(name, use_fast=True)
         for shape, piece in SHAPES.items():
             small = write_corpus(folder / f"small{piece}", options.megabytes, piece, folder)
-            large = None if options.only_speed else write_corpus(folder / f"large{piece}", 10 * options.megabytes, piece, folder)
+            large = (
+                None
+                if options.only_speed
+                else write_corpus(folder / f"large{piece}", 10 * options.megabytes, piece, folder)
+            )
             for length in LENGTHS:
                 datasets = {kind: build(kind, small, length, tokenizer) for kind in ("plain", "nemo", "ours", *SPANS)}
                 if large:
                     datasets["large"] = build("ours", large, length, tokenizer)
                 took, row = microseconds(datasets), f"| {shape} | {length:,} |"
                 plain, nemo, ours = took["plain"], took["nemo"], took["ours"]
-                speed.append(f"{row} {plain:,.0f} µs | {nemo:,.0f} µs | {ours:,.0f} µs | {nemo / ours:.0f} | {ours / plain:.1f} |")
-                spans.append(f"{row} {took['line'] / ours:.2f} | {took['cursor'] / ours:.2f} | {nemo / took['syntax']:.0f} |")
+                speed.append(
+                    f"{row} {plain:,.0f} µs | {nemo:,.0f} µs | {ours:,.0f} µs | {nemo / ours:.0f} | {ours / plain:.1f} |"
+                )
+                spans.append(
+                    f"{row} {took['line'] / ours:.2f} | {took['cursor'] / ours:.2f} | {nemo / took['syntax']:.0f} |"
+                )
                 if large:
                     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-                        one, ten = (pool.apply(worker_megabytes, (pickle.dumps(datasets[key]),)) for key in ("ours", "large"))
+                        one, ten = (
+                            pool.apply(worker_megabytes, (pickle.dumps(datasets[key]),)) for key in ("ours", "large")
+                        )
                     scale.append(f"{row} {took['large'] / ours:.2f} | {one:.0f} MB | {ten:.0f} MB |")
     print(*speed, "", *spans, "", *(scale if large else ()), sep="\n")
 

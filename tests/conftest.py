@@ -4,6 +4,7 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
+from tests.support.code import short_files
 from tests.support.tokenizers import KINDS, make_kit
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -25,3 +26,10 @@ def kit(kits):
 @pytest.fixture(scope="session", params=KINDS)
 def any_kit(request, kits):
     return kits(request.param)
+
+
+@pytest.fixture(scope="session")
+def corpus(kit, tmp_path_factory):
+    from tests.support.corpora import write_corpus
+
+    return write_corpus(tmp_path_factory.mktemp("corpus") / "code", map(kit.document, short_files()))

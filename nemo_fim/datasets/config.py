@@ -28,7 +28,7 @@ class GPTFIMDatasetConfig(GPTDatasetConfig):
         self._tokenizer: Tokenizer | None = None
         self._vocabularies: dict[tuple[object, ...], Vocabulary] = {}
         if gpt_dataset_config_fields.get("tokenizer") is None:
-            raise FIMError('tokenizer is missing. Pass NeMo\'s, Megatron\'s, or nemo_fim.load_tokenizer("bytes").')
+            raise FIMError("tokenizer is missing. Pass NeMo's, Megatron's, or nemo_fim.load_tokenizer(\"bytes\").")
         super().__init__(**_OFF_BY_DEFAULT | gpt_dataset_config_fields)
         self._check_members()
         for settings in (self._settings, *dict(self._settings.members).values()):
@@ -36,7 +36,9 @@ class GPTFIMDatasetConfig(GPTDatasetConfig):
 
     def _settings_for(self, dataset_path: str | None) -> Settings:
         """Those of the member with the longest matching path, else the block's own."""
-        matches = [(len(_resolved(path).parts), own) for path, own in self._settings.members if _holds(path, dataset_path)]
+        matches = [
+            (len(_resolved(path).parts), own) for path, own in self._settings.members if _holds(path, dataset_path)
+        ]
         return max(matches, key=lambda match: match[0])[1] if matches else self._settings
 
     def _vocabulary(self, settings: Settings) -> Vocabulary:

@@ -88,7 +88,9 @@ class NodeParser:
         if self._catalog is None:
             return self._language
         files = catalog_entry(self._catalog, piece.excerpt.sequence)["files"]
-        separators = int((piece.excerpt.stored[: piece.origin] == self._vocabulary.separator).sum()) if piece.origin else 0
+        separators = (
+            int((piece.excerpt.stored[: piece.origin] == self._vocabulary.separator).sum()) if piece.origin else 0
+        )
         if len(files) > 1 and not separators:
             return None
         return files[max(separators - 1, 0)]["language"] or self._language
@@ -116,9 +118,7 @@ class NodeTable:
         return NodeTable, (self._path,)
 
 
-def open_nodes(
-    parser: NodeParser, sequences: Sequences, fingerprint: str, cache: str | None
-) -> NodeParser | NodeTable:
+def open_nodes(parser: NodeParser, sequences: Sequences, fingerprint: str, cache: str | None) -> NodeParser | NodeTable:
     if cache is None:
         return parser
     if sequences.lengths.sum(dtype=np.int64) > LARGEST_TABLED_CORPUS:

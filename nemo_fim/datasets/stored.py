@@ -77,4 +77,6 @@ class Sequences:
             yield self._read(start, min(size, self._total - start))
 
     def _read(self, start: int, count: int) -> NDArray[Any]:
-        return self._dataset.bin_reader.read(dtype=self._dataset.index.dtype, count=count, offset=start * self._itemsize)
+        return self._dataset.bin_reader.read(
+            dtype=self._dataset.index.dtype, count=count, offset=start * self._itemsize
+        )

@@ -47,13 +47,16 @@ class Format:
     file_header: bool = False
     """Whether single files carry StarCoder's <reponame>, <filename> and <gh_stars> line."""
 
+    header_rate: float = 1.0
+    """How often `prepare` writes each field of a file's header, or a repository's name and paths."""
+
 
 _BIGCODE = Format("<fim_prefix>", "<fim_suffix>", "<fim_middle>", eod="<|endoftext|>", pad="<fim_pad>")
 _BARRED = Format("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
 
 FORMATS = {
-    "starcoder": replace(_BIGCODE, file_header=True),
-    "starcoder2": replace(_BIGCODE, file_separator="<file_sep>", repository_token="<repo_name>"),
+    "starcoder": replace(_BIGCODE, file_header=True, header_rate=0.2),
+    "starcoder2": replace(_BIGCODE, file_separator="<file_sep>", repository_token="<repo_name>", header_rate=0.5),
     "santacoder": Format("<fim-prefix>", "<fim-suffix>", "<fim-middle>", eod="<|endoftext|>", pad="<fim-pad>"),
     "codellama": Format("▁<PRE>", "▁<SUF>", "▁<MID>", end="▁<EOT>", bos=True, rate=0.9),
     "deepseek": Format("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>", spm=None, bos=True),

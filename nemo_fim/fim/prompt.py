@@ -73,7 +73,9 @@ def build_prompt(
 
         def single_file(file: File) -> list[int]:
             named = format.file_header
-            return encode(file_segments(file.text, repository if named else None, file.path if named else None, None), False)
+            return encode(
+                file_segments(file.text, repository if named else None, file.path if named else None, None), False
+            )
 
         # Without a file separator, other files are earlier documents of the same window.
         ids = [token for file in others for token in (*bos, *single_file(file), vocabulary.eod)] + bos

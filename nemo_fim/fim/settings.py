@@ -123,7 +123,7 @@ def parse_format(value: Any, where: str) -> Format:
         if key in ("bos", "path_in_prefix", "file_header"):
             _choice(item, f"{where}.{key}", (True, False))
         else:
-            (_rate if key == "rate" else _text)(item, f"{where}.{key}")
+            (_rate if key.endswith("rate") else _text)(item, f"{where}.{key}")
     if base is None and not (given.get("prefix") and given.get("suffix")):
         raise FIMError(f"{where} needs the sentinels `prefix` and `suffix`, or a `base` format that has them.")
     format = Format(**given) if base is None else replace(parse_format(base, f"{where}.base"), **given)
@@ -143,7 +143,9 @@ def _refuse_contradictions(settings: Settings, format: Format, wanted: dict[str,
         return
     found = "; ".join(f"{key} is {actual[key]!r}, but the format has {value!r}" for key, value in wrong.items())
     # A block written for another family has that family's other tokens too. Null leaves them to the format.
-    wrong |= {f"extra_tokens.{key}": None for key in ("pad", "eod") if actual[f"extra_tokens.{key}"] != getattr(format, key)}
+    wrong |= {
+        f"extra_tokens.{key}": None for key in ("pad", "eod") if actual[f"extra_tokens.{key}"] != getattr(format, key)
+    }
     if "split_sample" in wrong:
         wrong["no_prefix"] = format.repository_token
     overrides = (f"++model.data.fim.{key}={json.dumps(value, ensure_ascii=False)}" for key, value in wrong.items())

@@ -48,7 +48,13 @@ def syntax_span(region: Region, piece: Piece, nodes: Nodes, draws: CutDraws) -> 
 
 
 def _sibling_run(
-    starts: NDArray[Any], stops: NDArray[Any], parents: NDArray[Any], usable: NDArray[Any], low: int, high: int, cap: int
+    starts: NDArray[Any],
+    stops: NDArray[Any],
+    parents: NDArray[Any],
+    usable: NDArray[Any],
+    low: int,
+    high: int,
+    cap: int,
 ) -> tuple[int, int] | None:
     overlapping = (usable & (stops > low) & (starts < high) & ((starts >= low) | (stops <= high))).nonzero()[0]
     if not len(overlapping):

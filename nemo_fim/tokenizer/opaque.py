@@ -1,6 +1,6 @@
 """A tokenizer that is known only through its encode and decode methods."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from nemo_fim.tokenizer.backend import Encoder
@@ -26,16 +26,22 @@ def host_encode(host: Any, text: str) -> list[int]:
 
 class OpaqueBackend:
     merges_locally = False
-    special: frozenset[int] = frozenset()
 
     def __init__(self, host: Any) -> None:
         self._host = host
-        self.spellings = [self._spell([token]) or _UNREADABLE for token in range(host.vocab_size)]
+        added = getattr(host, "special_token_to_id", {})
+        self._added = {name: token for name, token in added.items() if isinstance(name, str)}
+        self.special = frozenset(self._added.values())
+        anchor = self.encode("a")
+        self.spellings = [self._spell(token, anchor) or _UNREADABLE for token in range(host.vocab_size)]
+        for name, token in self._added.items():
+            self.spellings[token] = name.encode()
 
-    def _spell(self, ids: Sequence[int]) -> bytes:
+    def _spell(self, token: int, anchor: list[int]) -> bytes:
+        """Decoded between two letters, since decoders strip white space."""
         decode = method(self._host, "ids_to_text", "detokenize")
         try:
-            text = decode(ids) if decode else ""
+            text = decode([*anchor, token, *anchor])[1:-1] if decode else ""
         except (KeyError, ValueError):
             return b""
         return b"" if "\ufffd" in text else text.encode()
@@ -45,11 +51,11 @@ class OpaqueBackend:
         return ids[0] if len(ids) == 1 else None
 
     def encode(self, text: str) -> list[int]:
-        return host_encode(self._host, text)
+        return [self._added[text]] if text in self._added else host_encode(self._host, text)
 
     def text_encoder(self, reserved: frozenset[int]) -> Encoder:
         def encode(text: str) -> list[int]:
-            ids = self.encode(text)
+            ids = host_encode(self._host, text)
             if len(text) < 2 or reserved.isdisjoint(ids):
                 return ids
             # Halving breaks the name of a special token sooner or later.

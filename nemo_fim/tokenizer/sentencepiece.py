@@ -54,7 +54,9 @@ class SentencePieceBackend:
 
 def with_control_symbols(serialized: bytes, names: list[str]) -> bytes:
     """The model with further special tokens after its last id."""
-    return serialized + b"".join(_field(_PIECES, _field(1, name.encode()) + _field(_PIECE_TYPE, _CONTROL)) for name in names)
+    return serialized + b"".join(
+        _field(_PIECES, _field(1, name.encode()) + _field(_PIECE_TYPE, _CONTROL)) for name in names
+    )
 
 
 def _processor(serialized: bytes) -> Any:
@@ -86,7 +88,11 @@ def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
 
 
 def _field(number: int, value: int | bytes) -> bytes:
-    return _varint(number << 3) + _varint(value) if isinstance(value, int) else _varint(number << 3 | 2) + _varint(len(value)) + value
+    return (
+        _varint(number << 3) + _varint(value)
+        if isinstance(value, int)
+        else _varint(number << 3 | 2) + _varint(len(value)) + value
+    )
 
 
 def _varint(value: int) -> bytes:

@@ -44,7 +44,9 @@ def test_every_format_and_span_keeps_the_contract(kits, kind, name, cap):
     spans = {"character": 1, "line": 1, "cursor": 1, "syntax": 1}
     transform = make_transform(kit, format=name, rate=1, spans=spans, language="python", max_middle_chars=cap)
     documents = mixed_documents(kit, format.file_separator or "<file_sep>", format.repository_token or "<repo_name>")
-    documents += [kit.document(f"def f{n}(a, b):\r\n    if a:\n        return '語{n}'\n    return [b]\n" * 4) for n in range(30)]
+    documents += [
+        kit.document(f"def f{n}(a, b):\r\n    if a:\n        return '語{n}'\n    return [b]\n" * 4) for n in range(30)
+    ]
     kinds = set()
     for excerpts in windows(documents, 150):
         sample = transform(excerpts, 150)
@@ -56,7 +58,27 @@ def test_every_format_and_span_keeps_the_contract(kits, kind, name, cap):
     assert kinds == set(spans)
 
 
-FRAGMENTS = [" ", "  ", "\n", "\r\n", "\t", "a", "Z", "if", "'s", "'", "1", "234", "):", '"', "_", "é", "語", "🙂", "\xa0"]
+FRAGMENTS = [
+    " ",
+    "  ",
+    "\n",
+    "\r\n",
+    "\t",
+    "a",
+    "Z",
+    "if",
+    "'s",
+    "'",
+    "1",
+    "234",
+    "):",
+    '"',
+    "_",
+    "é",
+    "語",
+    "🙂",
+    "\xa0",
+]
 
 
 @given(st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=25).map("".join), st.integers(6, 40))
@@ -68,7 +90,9 @@ def test_any_text_keeps_the_contract(any_kit, text, length):
 
 def test_ids_that_the_tokenizer_never_wrote_lose_nothing(any_kit):
     dice, transform = random.Random(0), make_transform(any_kit, rate=1, spans={"character": 2, "line": 1, "cursor": 1})
-    usable = [token for token in range(any_kit.tokenizer.vocab_size) if token not in transform.vocabulary.sentinels.values()]
+    usable = [
+        token for token in range(any_kit.tokenizer.vocab_size) if token not in transform.vocabulary.sentinels.values()
+    ]
     documents = [[*dice.choices(usable, k=dice.randrange(1, 90)), any_kit.tokenizer.eod] for _ in range(400)]
     examples = 0
     for excerpts in windows(documents, 100):

@@ -78,13 +78,17 @@ def _plain_copy(tokenizer):
 
 def _train_byte_level(kind, texts, folder):
     tokenizer = Tokenizer(models.BPE())
-    first = pre_tokenizers.Digits(True) if kind == "starcoder" else pre_tokenizers.Split(Regex(PATTERNS[kind]), "isolated")
+    first = (
+        pre_tokenizers.Digits(True) if kind == "starcoder" else pre_tokenizers.Split(Regex(PATTERNS[kind]), "isolated")
+    )
     byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=kind == "starcoder")
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence([first, byte_level]), decoders.ByteLevel()
     if kind == "qwen":
         tokenizer.normalizer = normalizers.NFC()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    tokenizer.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=2000, initial_alphabet=alphabet, show_progress=False))
+    tokenizer.train_from_iterator(
+        texts, trainers.BpeTrainer(vocab_size=2000, initial_alphabet=alphabet, show_progress=False)
+    )
     plain = _plain_copy(tokenizer)
     if kind == "qwen":  # Qwen's sentinels are added tokens that are not marked special
         tokenizer.add_special_tokens(SPECIALS[:1])

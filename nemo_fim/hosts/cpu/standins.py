@@ -83,7 +83,9 @@ def _stand_in_for_apex() -> None:
     common = "nemo.collections.nlp.modules.common.megatron"
     mark_parameter = "set_defaults_if_not_set_tensor_model_parallel_attributes"
     _replace(f"{common}.build_model", **{mark_parameter: getattr(tensor_parallel, mark_parameter)})
-    _replace(f"{common}.clip_grads", amp_C=types.SimpleNamespace(multi_tensor_l2norm=None), multi_tensor_applier=total_norm)
+    _replace(
+        f"{common}.clip_grads", amp_C=types.SimpleNamespace(multi_tensor_l2norm=None), multi_tensor_applier=total_norm
+    )
     _replace(f"{common}.utils", listify_model=lambda model: model if isinstance(model, list) else [model])
     _replace(f"{common}.utils", FusedLayerNorm=torch.nn.LayerNorm, FastLayerNorm=torch.nn.LayerNorm)
     _replace(f"{common}.utils", MixedFusedRMSNorm=torch.nn.RMSNorm)

@@ -34,7 +34,9 @@ def check_layout(config: DictConfig, world_size: int) -> None:
         return
     sizes = [size for size in range(1, world_size + 1) if world_size % size == 0]
     working = [f"TP {t} × PP {p}" for t in sizes for p in sizes if not any(layout_problems(model, world_size, t, p))]
-    advice = f"On {world_size} ranks these work: {', '.join(working)}." if working else f"None works on {world_size} ranks."
+    advice = (
+        f"On {world_size} ranks these work: {', '.join(working)}." if working else f"None works on {world_size} ranks."
+    )
     raise FIMError(
         f"TP {tensor} × PP {pipeline} is not possible: {problem}. {advice} The keys are "
         "model.tensor_model_parallel_size, model.pipeline_model_parallel_size, trainer.devices and trainer.num_nodes."

@@ -72,7 +72,9 @@ def _check_data(data: DictConfig) -> None:
     for blend in blends:
         for weight, prefix in split_blend(blend):
             if weight is not None and weight <= 0:
-                raise FIMError(f"The weight of {prefix} is {weight}. Give it one above 0, or leave it out of the blend.")
+                raise FIMError(
+                    f"The weight of {prefix} is {weight}. Give it one above 0, or leave it out of the blend."
+                )
             if "://" not in prefix:
                 IndexedCorpus(prefix.strip())
 

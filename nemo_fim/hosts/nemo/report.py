@@ -34,7 +34,9 @@ def log_start(model: Any) -> None:
     if example := next(filter(None, map(_first_example, members)), None):
         logging.info(f"nemo-fim: example: {json.dumps(example, ensure_ascii=False)}")
     elif any(member._transform.settings.rate for member in members):
-        logging.warning(f"nemo-fim: the first {_SAMPLES_SEARCHED} samples hold no FIM example. Check rate and no_prefix.")
+        logging.warning(
+            f"nemo-fim: the first {_SAMPLES_SEARCHED} samples hold no FIM example. Check rate and no_prefix."
+        )
 
 
 def _first_example(dataset: GPTFIMDataset) -> str | None:
