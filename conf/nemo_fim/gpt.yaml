@@ -93,9 +93,10 @@ model:
   activations_checkpoint_layers_per_pipeline: null
 
   tokenizer:
-    library: huggingface
+    library: ${oc.select:prepared.library,huggingface}  # +data=FOLDER fills in `prepared`
     use_fast: true  # the slow class loses StarCoder's splitting of digits
-    model: null
+    model: ${oc.select:prepared.model,null}
+    sentencepiece_legacy: false
     vocab_file: null
     merge_file: null
 

@@ -9,6 +9,7 @@ from nemo_fim.errors import FIMError
 from nemo_fim.tokenizer.adapter import Tokenizer
 
 FILE_NAME = "manifest.json"
+DATA_FILE = "data.yaml"
 MAKER = "nemo-fim prepare"
 FORMAT_VERSION = 1
 SPLITS = ("train", "valid")

@@ -34,8 +34,8 @@ def repository_segments(format: Format, repository: str | None, files: Sequence[
 
 
 def one_line(name: str) -> str:
-    """A newline in a name would end its header early."""
-    return name.replace("\r", "\\r").replace("\n", "\\n")
+    """A newline would end the header early, and a file's name need not be UTF-8."""
+    return name.encode(errors="replace").decode().replace("\r", "\\r").replace("\n", "\\n")
 
 
 def _star_bucket(stars: int) -> str:

@@ -1,8 +1,9 @@
 """The tokenizer that `load_tokenizer` returns, and that every other kind is turned into."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
+from typing import Any
 
 from nemo_fim.tokenizer.backend import Backend
 from nemo_fim.tokenizer.probe import PROBE
@@ -11,8 +12,11 @@ from nemo_fim.tokenizer.probe import PROBE
 class Tokenizer:
     """Has what megatron-core's datasets ask of a tokenizer."""
 
-    def __init__(self, backend: Backend, name: str, eod: int, bos: int | None) -> None:
+    def __init__(
+        self, backend: Backend, name: str, eod: int, bos: int | None, saved_settings: Mapping[str, Any] | None = None
+    ) -> None:
         self._backend = backend
+        self._saved_settings = dict(saved_settings or {})
         self.name = name
         self.eod = eod
         self.bos = bos

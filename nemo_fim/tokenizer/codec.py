@@ -71,6 +71,13 @@ class Codec:
         """False when the tokenizer has no known seams, so that whole pieces are encoded again."""
         return bool(self._byte_seams.any())
 
+    def first_seam(self, text: bytes) -> int:
+        """The offset of the first seam in a text, or its length."""
+        if not self.can_splice:
+            return len(text)
+        seams = (at for at in range(1, len(text)) if self.seams[text[at - 1] * (_SPECIAL + 1) + text[at]])
+        return next(seams, len(text))
+
     def use_seams(self, byte_seams: NDArray[np.bool_]) -> None:
         self._byte_seams = byte_seams
         self.seams = np.pad(byte_seams, (0, 1), constant_values=True).tobytes()

@@ -34,8 +34,8 @@ def load_tokenizer(name_or_path: str | os.PathLike[str], *, eod: str | None = No
     if name == BUILT_IN and not os.path.exists(name):
         backend, settings = _byte_backend(), {}
     else:
-        path = locate(name)
-        backend, settings = _read_backend(path), read_settings(path.parent)
+        path = _locate(name)
+        backend, settings = _read_backend(path), _read_settings(path.parent)
 
     named_end = eod or settings.get("eos_token")
     candidates = [named_end] if named_end else _USUAL_END_TOKENS
@@ -46,10 +46,10 @@ def load_tokenizer(name_or_path: str | os.PathLike[str], *, eod: str | None = No
             "Name one of its tokens as eos_token in tokenizer_config.json, or pass eod= to load_tokenizer."
         )
     bos = backend.token_id(settings.get("bos_token") or "<s>")
-    return Tokenizer(backend, name, end, bos if bos in backend.special else None)
+    return Tokenizer(backend, name, end, bos if bos in backend.special else None, settings)
 
 
-def locate(name: str) -> Path:
+def _locate(name: str) -> Path:
     """The vocabulary file of a tokenizer, downloaded with its settings if it is not on disk."""
     path = Path(name).expanduser()
     if path.is_file():
@@ -65,7 +65,7 @@ def locate(name: str) -> Path:
     )
 
 
-def read_settings(folder: Path) -> dict[str, Any]:
+def _read_settings(folder: Path) -> dict[str, Any]:
     """What transformers saved beside the vocabulary, with each named token as a plain string."""
     settings: dict[str, Any] = {}
     for path in (folder / file_name for file_name in _SETTINGS_FILES):

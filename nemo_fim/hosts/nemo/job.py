@@ -8,11 +8,10 @@ from typing import Any
 import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict, read_write
 
-from nemo_fim.corpus.manifest import read_manifest
+from nemo_fim.corpus.manifest import DATA_FILE, read_manifest
 from nemo_fim.errors import FIMError, nearest
 from nemo_fim.fim.settings import TOKEN_KEYS, Settings, parse_settings
 
-DATA_FILE = "data.yaml"
 _OUR_DATA_KEYS = ("add_fim", "fim", "fim_preset", "allow_changed_resume")
 
 # NeMo defines the same two, but only once it has been imported.
@@ -106,6 +105,8 @@ def _use_prepared(config: DictConfig) -> None:
         raise FIMError("data is an empty list. Give it a folder that `nemo-fim prepare` wrote.")
     first = members[0][1]
     config.prepared = {key: first[key] for key in ("tokenizer", "format", "eod")}
+    if first["tokenizer"].endswith(".model"):
+        config.prepared.update(library="sentencepiece", model=first["tokenizer"])
 
     def blend(split: str) -> list[Any]:
         present = [(weight, data[split]) for weight, data in members if data[split]]

@@ -47,6 +47,7 @@ def _hydra_arguments(arguments: list[str]) -> list[str]:
     flags += [f"--config-dir={given.config_dir}"] if given.config_dir else []
     # Hydra takes its overrides as one unbroken list.
     overrides = [item for item in others if not item.startswith("-") and ("=" in item or item.startswith("~"))]
+    overrides = list(reversed(dict.fromkeys(reversed(overrides))))  # Hydra refuses a group that is added twice
     defaults = [item for item in _HYDRA_DEFAULTS if item not in overrides]
     return [*defaults, *overrides, *flags, *(item for item in others if item not in overrides)]
 

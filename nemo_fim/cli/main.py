@@ -1,0 +1,57 @@
+"""The `nemo-fim` command."""
+
+import argparse
+import json
+import logging
+import os
+import sys
+from contextlib import redirect_stdout
+
+from nemo_fim import __version__
+from nemo_fim.cli import demo, prepare, train
+from nemo_fim.errors import USER_ERROR_STATUS, FIMError
+
+_REPORTING_COMMANDS = {"demo": demo, "prepare": prepare}
+_INTERRUPTED_STATUS = 130
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments[:1] == ["train"]:
+        train.run(arguments[1:])
+    options = _parser().parse_args(arguments)
+    command = _REPORTING_COMMANDS[options.command]
+    _log_to_standard_error()
+    try:
+        with redirect_stdout(sys.stderr):  # libraries print too, and --json promises one object and nothing else
+            report = command.run(options)
+    except FIMError as error:
+        print(f"nemo-fim: error: {error}", file=sys.stderr)
+        return USER_ERROR_STATUS
+    except KeyboardInterrupt:
+        print("nemo-fim: interrupted.", file=sys.stderr)
+        return _INTERRUPTED_STATUS
+    text = json.dumps(report) if options.json else command.describe(report)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="nemo-fim", description="Train code models to fill in the middle.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in _REPORTING_COMMANDS.items():
+        # An abbreviation that works today would break when a flag is added.
+        own = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
+        command.add_arguments(own)
+        own.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+    commands.add_parser("train", help=train.__doc__)
+    return parser
+
+
+def _log_to_standard_error() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    logger = logging.getLogger("nemo_fim")
+    logger.handlers = [logging.StreamHandler()]
+    logger.setLevel(logging.INFO)

@@ -1,0 +1,185 @@
+"""Turn code into a training corpus."""
+
+import argparse
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from nemo_fim.cli.train import path_override, train_line
+from nemo_fim.corpus.cleaning.filters import LARGEST_FILE, OPTIONAL_REASONS
+from nemo_fim.corpus.preparing.options import PrepareOptions
+from nemo_fim.corpus.sources.records import SourceOptions
+from nemo_fim.fim.formats import FORMATS
+
+_CHANGES = {
+    "converted": "converted to UTF-8",
+    "truncated": "cut at --max-tokens",
+    "lossy": "changed by the tokenizer, which drops or normalises some of their characters",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    defaults = PrepareOptions()
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    parser.add_argument(
+        "sources", nargs="+", metavar="SOURCE", help="folder, JSONL or Parquet file, glob, URL or hf:NAME"
+    )
+    parser.add_argument("--tokenizer", required=True, help="folder, file, or name on the Hugging Face Hub")
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR")
+
+    add = parser.add_argument_group("sources").add_argument
+    add("--include", metavar="PATTERN", help="take only such paths, written as in .gitignore", **repeated)
+    add("--exclude", metavar="PATTERN", help="leave such paths out", **repeated)
+    add("--text-field", metavar="NAME", help="default: content, text or code")
+    add(
+        "--limit",
+        type=_within(int, 1),
+        metavar="N",
+        help="read only the first N files or rows of each source and split",
+    )
+    add("--retries", type=_within(int, 0), default=defaults.sources.retries, metavar="N", help="default: %(default)s")
+    add("--config", metavar="NAME", help="a Hub data set's configuration")
+    add("--data-dir", metavar="PATH", help="a folder within a Hub data set")
+    add("--revision", help="a Hub data set's commit, tag or branch")
+    add("--cache-dir", type=os.path.abspath, metavar="DIR", help="keep the Hub's files here instead of streaming them")
+
+    add = parser.add_argument_group("documents").add_argument
+    add("--format", choices=FORMATS, default=defaults.format, help="default: %(default)s")
+    add("--no-headers", action="store_true", help="write bare files, one to a document")
+    add(
+        "--max-tokens",
+        type=_within(int, 2),
+        metavar="N",
+        help="cap on a document; a longer file is cut at a line's end",
+    )
+    add("--seed", type=int, default=defaults.seed, help="for headers, the order of files, and the split")
+
+    add = parser.add_argument_group("cleaning").add_argument
+    add(
+        "--keep",
+        choices=OPTIONAL_REASONS,
+        metavar="REASON",
+        help=f"turn off one of: {', '.join(OPTIONAL_REASONS)}",
+        **repeated,
+    )
+    add(
+        "--max-file-bytes",
+        type=_within(int, 1, LARGEST_FILE),
+        default=defaults.sources.max_file_bytes,
+        metavar="N",
+        help="default: %(default)s",
+    )
+    add("--near-duplicates", action="store_true", help="remove near duplicates, with MinHash")
+    add(
+        "--similarity",
+        type=_within(float, 0.1, 1),
+        default=0.8,
+        metavar="X",
+        help="for --near-duplicates; default: %(default)s",
+    )
+    add("--decontaminate", metavar="FILE", help="remove files that contain a solution from this benchmark", **repeated)
+
+    add = parser.add_argument_group("validation split").add_argument
+    add(
+        "--valid-fraction",
+        type=_within(float, 0, 1),
+        default=defaults.valid_fraction,
+        metavar="X",
+        help="default: %(default)s",
+    )
+    add("--valid-path", metavar="PATTERN", help="hold out such paths instead", **repeated)
+    add("--valid", metavar="SOURCE", help="hold out this source instead", **repeated)
+
+    group = parser.add_argument_group("scale")
+    group.add_argument(
+        "--workers", type=_within(int, 1), metavar="N", help="local processes; default: one per core, up to 16"
+    )
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+    add("--shard", type=_share, metavar="I/N", help="encode share I of N, counted from 0; then run once with --merge")
+    add("--merge", action="store_true", help="finish after every --shard")
+
+
+def run(given: argparse.Namespace) -> dict[str, Any]:
+    # The work is spread over processes, so the tokenizers' own threads would only compete with it.
+    os.environ.setdefault("RAYON_NUM_THREADS", "1")
+    from nemo_fim.corpus.manifest import DATA_FILE
+    from nemo_fim.corpus.preparing.run import Execution, prepare
+    from nemo_fim.tokenizer.loading import load_tokenizer
+
+    sources = SourceOptions(
+        include=tuple(given.include),
+        exclude=tuple(given.exclude),
+        max_file_bytes=LARGEST_FILE if "oversized" in given.keep else given.max_file_bytes,
+        keep=frozenset(given.keep),
+        **{
+            key: getattr(given, key)
+            for key in ("text_field", "limit", "retries", "config", "data_dir", "revision", "cache_dir")
+        },
+    )
+    options = PrepareOptions(
+        sources=sources,
+        headers=not given.no_headers,
+        near_duplicates=given.similarity if given.near_duplicates else None,
+        decontaminate=tuple(given.decontaminate),
+        valid_paths=tuple(given.valid_path),
+        **{key: getattr(given, key) for key in ("format", "max_tokens", "valid_fraction", "seed")},
+    )
+    execution = Execution(given.workers or min(_cores(), 16), given.scheduler, given.shard, given.merge)
+    result = prepare(given.sources, given.valid, load_tokenizer(given.tokenizer), given.out, options, execution)
+    if given.shard:
+        return result
+    report = {key: result[key] for key in ("documents", "files", "tokens", "splits", "split_by", "skipped", "changed")}
+    command = train_line("--config-name", "starcoder_tiny", path_override("+data", given.out / DATA_FILE))
+    return report | {
+        "added_tokens": result["tokenizer"]["added_tokens"],
+        "out": str(given.out),
+        "train_command": command,
+    }
+
+
+def describe(report: dict[str, Any]) -> str:
+    if "shards" in report:
+        return f"Encoded {report['shards']} shards. When every share is done, run the same command with --merge."
+    out = Path(report["out"])
+    lines = [f"Prepared {out}, split by {report['split_by']}:"]
+    for name, split in report["splits"].items():
+        lines.append(
+            f"  {name}: {split['tokens']:,} tokens, {split['documents']:,} documents, {split['files']:,} files"
+        )
+    if report["skipped"]:
+        counts = ", ".join(f"{count:,} {reason}" for reason, count in report["skipped"].items())
+        lines.append(f"Skipped {counts}. They are listed in {out / 'skipped.jsonl'}.")
+    for change, count in report["changed"].items():
+        lines.append(f"Files {_CHANGES[change]}: {count:,}. They are listed in {out / 'changed.jsonl'}.")
+    if report["added_tokens"]:
+        lines.append(
+            f"Added {' '.join(report['added_tokens'])} to the tokenizer in {out / 'tokenizer'}. "
+            "Train with that copy; a pretrained model has not learnt these tokens."
+        )
+    return "\n".join(
+        [*lines, "", "Try it on a tiny model, then name a real size such as starcoder_1b:", report["train_command"]]
+    )
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _within(kind: type, lowest: float, highest: float = float("inf")) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not lowest <= (value := kind(text)) <= highest:
+            wanted = f"at least {lowest}" if highest == float("inf") else f"from {lowest} to {highest}"
+            raise argparse.ArgumentTypeError(f"must be {wanted}, not {text}")
+        return value
+
+    return number
+
+
+def _share(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not found or int(found[1]) >= int(found[2]):
+        raise argparse.ArgumentTypeError(f"must be I/N with I from 0 to N - 1, such as 0/8, not {text}")
+    return int(found[1]), int(found[2])

@@ -1,0 +1,1 @@
+"""Turns folders, row files, URLs and Hub data sets into shards of records."""

@@ -1,0 +1,82 @@
+"""Opens local and remote files alike, and retries passing faults without losing or repeating a record."""
+
+import itertools
+import logging
+import re
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from nemo_fim.errors import FIMError
+
+logger = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+_FIRST_WAIT, _LONGEST_WAIT = 0.5, 60.0
+_NETWORK_LIBRARIES = ("aiohttp", "botocore", "datasets", "fsspec", "http", "httpx", "huggingface_hub", "urllib3")
+
+
+def is_remote(url: str) -> bool:
+    return "://" in url and not url.startswith("file://")
+
+
+def shown(text: str) -> str:
+    """Text with the passwords and queries of its URLs taken out."""
+    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
+
+
+def filesystem(url: str) -> tuple[Any, str]:
+    import fsspec
+
+    try:
+        return fsspec.core.url_to_fs(url)
+    except (ImportError, ValueError) as error:
+        raise FIMError(f"{shown(url)} cannot be opened: {error}") from None
+
+
+def retrying(url: str, retries: int, read: Callable[[], Iterator[Item]]) -> Iterator[Item]:
+    """After a fault, reads again from the start and passes over what was already yielded."""
+    done = failures = 0
+    while True:
+        try:
+            for item in itertools.islice(read(), done, None):
+                yield item
+                done, failures = done + 1, 0
+            return
+        except Exception as error:
+            is_fault = isinstance(error, OSError | TimeoutError) or type(error).__module__.startswith(
+                _NETWORK_LIBRARIES
+            )
+            if isinstance(error, FIMError) or not is_fault:
+                raise
+            if not is_remote(url):
+                raise FIMError(f"{url} cannot be read: {error}. Mend that, or leave it out with --exclude.") from None
+            status = _status(error)
+            cause = f"HTTP {status}" if status else shown(f"{type(error).__name__}: {error}")
+            if status in (401, 403):
+                raise FIMError(
+                    f"{shown(url)} refused access ({cause}). Check the name. For a private or gated data set on "
+                    "huggingface.co, accept its terms and set HF_TOKEN."
+                ) from None
+            if failures >= retries:
+                raise FIMError(
+                    f"{shown(url)} could not be read in {failures + 1} tries ({cause}). "
+                    "Check the address, or raise --retries; a rerun keeps what is done."
+                ) from None
+            logger.warning("%s: %s. Trying again.", shown(url), cause)
+            time.sleep(min(_FIRST_WAIT * 2**failures, _LONGEST_WAIT))
+            failures += 1
+
+
+def retried(url: str, retries: int, call: Callable[[], Item]) -> Item:
+    return next(retrying(url, retries, lambda: iter([call()])))
+
+
+def _status(error: BaseException | None) -> int | None:
+    """fsspec and the Hub's client wrap the server's answer in errors of their own."""
+    while error is not None:
+        status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(status, int):
+            return status
+        error = error.__cause__ or error.__context__
+    return None

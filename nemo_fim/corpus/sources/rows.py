@@ -1,0 +1,106 @@
+"""Sources with a file in each row."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from nemo_fim.corpus.languages import language_of
+from nemo_fim.corpus.sources.network import is_remote, retried, retrying, shown
+from nemo_fim.corpus.sources.paths import is_excluded
+from nemo_fim.corpus.sources.records import Record, SourceOptions
+from nemo_fim.corpus.sources.tables import Row, parts_of, read_rows
+from nemo_fim.errors import FIMError, nearest
+
+SHARD_BYTES = 4_000_000
+TEXT_FIELDS = ("content", "text", "code")
+_PATH_FIELDS = ("path", "max_stars_repo_path", "file_path", "filepath", "filename", "file_name")
+_REPOSITORY_FIELDS = ("repo_name", "max_stars_repo_name", "repository_name", "repository", "repo")
+_STAR_FIELDS = ("max_stars_count", "star_events_count", "gh_stars", "stars")
+_LANGUAGE_FIELDS = ("language", "lang")
+_METADATA = (*_PATH_FIELDS, *_REPOSITORY_FIELDS, *_STAR_FIELDS, *_LANGUAGE_FIELDS)
+
+
+@dataclass(frozen=True)
+class RowShard:
+    url: str
+    name: str
+    stamp: str
+    """Changes when the file does."""
+
+    size: int
+    split: str | None = None
+    part: tuple[int, int, int] | None = None
+
+    def read(self, options: SourceOptions) -> Iterator[Record]:
+        return retrying(self.url, options.retries, lambda: self._read(self.url, options))
+
+    def _read(self, url: str, options: SourceOptions) -> Iterator[Record]:
+        field = options.text_field
+        if self.part and self.part[0]:  # every part takes the field that the file's first row shows
+            first = next((row for _number, row in read_rows(url) if row is not None), None)
+            field = field or (first and text_field(first, None, self.url)) or None
+        columns = (*([field] if field else TEXT_FIELDS), *_METADATA)
+        for number, row in read_rows(url, self.part, columns):
+            where = f"{shown(self.url)}, line {number},"
+            if row is not None and (field is None or field not in row):
+                if not row.keys() - set(columns):  # Parquet gave only the columns that were asked for
+                    row = next(each for at, each in read_rows(url, self.part) if at == number) or row
+                field = text_field(row, field, where)
+            yield to_record(row, field or "", f"{self.name}:{number}", where, options)
+
+
+def row_shards(url: str, name: str, stamp: str, size: int, split: str | None) -> list[RowShard]:
+    parts = retried(url, 0, lambda: parts_of(url, SHARD_BYTES)) if not is_remote(url) else None
+    if parts is None:
+        return [RowShard(url, name, stamp, size, split)]
+    return [RowShard(url, name, stamp, size // len(parts), split, part) for part in parts]
+
+
+def local_stamp(status: os.stat_result) -> str:
+    """The time of change, unlike that of modification, cannot be set back."""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def text_field(row: dict[str, Any], wanted: str | None, where: str) -> str:
+    found = next((field for field in ([wanted] if wanted else TEXT_FIELDS) if field in row), None)
+    if found is None:
+        lacked = repr(wanted) if wanted else "content, text or code"
+        raise FIMError(
+            f"{where} has no field {lacked}. Its fields are: {', '.join(row) or 'none'}.{nearest(wanted or 'content', row)} "
+            "Mend the row, or name the field that holds the code with --text-field."
+        )
+    return found
+
+
+def to_record(row: Row, field: str, name: str, where: str, options: SourceOptions) -> Record:
+    if row is None:
+        return Record(name, skipped="encoding")
+    text = row[field]
+    if isinstance(text, bytes):
+        text = text.decode(errors="surrogateescape")
+    if not isinstance(text, str | None):
+        raise FIMError(
+            f"{where} has a {type(text).__name__} in {field!r}, not text. Mend the row, or set --text-field."
+        )
+
+    def first(fields: tuple[str, ...]) -> str | None:
+        return next((row[key] for key in fields if isinstance(row.get(key), str) and row[key]), None)
+
+    path = first(_PATH_FIELDS)
+    if path and "/" not in path:
+        path = path.replace("\\", "/")
+    if is_excluded(path or name.rpartition(":")[0], options):
+        return Record(name, skipped="excluded", fields=tuple(row))
+    language = language_of(path, first(_LANGUAGE_FIELDS))
+    text = (text or "").removeprefix("\ufeff")
+    return Record(name, text, None, path, first(_REPOSITORY_FIELDS), _stars(row), language, fields=tuple(row))
+
+
+def _stars(row: dict[str, Any]) -> int | None:
+    for key in _STAR_FIELDS:
+        try:
+            return int(float(row[key] or 0))
+        except (KeyError, TypeError, ValueError, OverflowError):
+            continue
+    return None
