@@ -73,11 +73,10 @@ class NodeParser:
             return None
         ids = stored[piece.origin : stop].tolist()
         source, skip = codec.spell(ids), len(codec.spell(ids[: opening.code[0]])) + opening.code[1]
-        if opening.has_header and piece.follows_separator and not self._names_repository(piece):
-            # A repository without a name has no path lines either, so the first line is code.
-            if (nodes := parse_nodes(source, language)) is not None:
-                return nodes
-        return parse_nodes(source, language, skip)
+        # A repository without a name has no path lines either, so its first lines are code.
+        may_be_code = opening.has_header and piece.follows_separator and not self._names_repository(piece)
+        nodes = parse_nodes(source, language) if may_be_code else None
+        return parse_nodes(source, language, skip) if nodes is None else nodes
 
     def _names_repository(self, piece: Piece) -> bool:
         head = piece.excerpt.stored[piece.document_origin : piece.document_origin + 2].tolist()

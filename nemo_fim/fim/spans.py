@@ -55,14 +55,13 @@ def line_span(region: Region, draws: CutDraws) -> Span | None:
         return None
     start, stop = first + int(draws.first * (last - first + 1)), first + int(draws.second * (last - first))
     start, stop = (start, stop + 1) if stop >= start else (stop, start)
-    if region.max_characters is not None:
-        if (limit := _limit(region, boundary(start))) < boundary(stop):
-            start = first + int(draws.first * (last - first))
-            limit = _limit(region, boundary(start))
-            furthest = last if limit[0] == region.stop else newlines.units_before(limit) - 1
-            if furthest <= start:
-                return None
-            stop = start + 1 + int(draws.third * (furthest - start))
+    if region.max_characters is not None and _limit(region, boundary(start)) < boundary(stop):
+        start = first + int(draws.first * (last - first))
+        limit = _limit(region, boundary(start))
+        furthest = last if limit[0] == region.stop else newlines.units_before(limit) - 1
+        if furthest <= start:
+            return None
+        stop = start + 1 + int(draws.third * (furthest - start))
     return boundary(start), boundary(stop)
 
 

@@ -63,7 +63,9 @@ def bind(settings: Settings, tokenizer: Tokenizer, host: Any = None) -> Vocabula
     every_format = (format, *FORMATS.values())
     separators = present(*(each.file_separator for each in every_format))
     headers = separators | present(*FILE_HEADER_TOKENS, *(each.repository_token for each in every_format))
-    reserved = headers | present(format.pad, *roles.values())
+    reserved = headers | present(
+        *roles.values(), *(name for each in every_format for name in (each.pad, *required_tokens(each)))
+    )
     return Vocabulary(
         codec=Codec(tokenizer, reserved | ({tokenizer.bos} if tokenizer.bos is not None else set())),
         sentinels=sentinels,

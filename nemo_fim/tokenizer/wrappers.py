@@ -31,6 +31,11 @@ def adapt(host: Any) -> Tokenizer:
     backend = _inner_backend(host)
     if backend is None or not _same_ids(host_encode(host, PROBE), backend.encode(PROBE), (bos, eod)):
         backend = OpaqueBackend(host)
+    if eod >= len(backend.spellings):
+        raise FIMError(
+            f"tokenizer: this {name} ends documents with id {eod}, but has {len(backend.spellings)} tokens. NeMo's "
+            "`megatron` library keeps GPT-2's end token with any vocab_file: use library: huggingface with a folder."
+        )
     return Tokenizer(backend, name, eod, bos)
 
 

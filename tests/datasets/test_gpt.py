@@ -176,8 +176,10 @@ def test_samples_never_change_between_releases(name, tmp_path):
     tokenizer, (block, digest) = load_tokenizer("bytes"), GOLDEN[name]
     code = [f"def f{n}(x):\n    return x * {n**3}\n" * (1 + n % 5) + AWKWARD[: n % 60] for n in range(90)]
     documents = [
-        tokenizer.tokenize(f"<repo_name>r<file_sep>a.py\n{text}<file_sep>b.py\n{text}" if n % 3 else text)
-        + [tokenizer.eod]
+        [
+            *tokenizer.tokenize(f"<repo_name>r<file_sep>a.py\n{text}<file_sep>b.py\n{text}" if n % 3 else text),
+            tokenizer.eod,
+        ]
         for n, text in enumerate(code)
     ]
     dataset = build(write_corpus(tmp_path / "code", documents), tokenizer, block, (400, 0, 0))[0]

@@ -107,7 +107,8 @@ def test_a_layout_that_the_format_lacks_is_refused(kit):
 
 
 def test_a_format_can_be_defined_in_yaml(kit):
-    text = "{prefix: '[PREFIX]', suffix: '[SUFFIX]', middle: <fim_pad>, psm: null, spm: S suffix P prefix M middle, end: <gh_stars>}"
+    text = """{prefix: '[PREFIX]', suffix: '[SUFFIX]', middle: <fim_pad>, end: <gh_stars>,
+               psm: null, spm: S suffix P prefix M middle}"""
     transform = make_transform(kit, format=OmegaConf.create(text), rate=1)
     sample = next(sample_with_middle(kit, transform, kit.document("AmZ"), "m", "Z"))
     assert kit.text(sample.ids) == f"[SUFFIX]Z[PREFIX]A<fim_pad>m<gh_stars>{EOS}"

@@ -25,7 +25,8 @@ LARGEST_FILE = 64_000_000
 
 _GENERATED = re.compile(
     rb"^[ \t]*(?:#|//|/\*|\*|--|<!--|;|\"\"\")[^\n]{0,120}?(?:@generated\b|do not (?:edit|modify)\b|auto-?generated"
-    rb"|automatically generated|generated (?:automatically|by the protocol)|(?:code|file (?:is|was)) generated (?:by|from))",
+    rb"|automatically generated|generated (?:automatically|by the protocol)"
+    rb"|(?:code|file (?:is|was)) generated (?:by|from))",
     re.MULTILINE,
 )
 _LONG_MEAN_LINE = 300

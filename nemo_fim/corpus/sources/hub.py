@@ -39,16 +39,19 @@ class HubSplitShard:
     size: int = _UNKNOWN_SIZE
 
     def read(self, options: SourceOptions) -> Iterator[Record]:
-        def records() -> Iterator[Record]:
-            field = options.text_field
-            for number, row in enumerate(
-                _builder(self.dataset, self.commit, options).as_streaming_dataset(self.name), 1
-            ):
+        return retrying(_url(self.dataset), options.retries, lambda: self._read(options))
+
+    def _read(self, options: SourceOptions) -> Iterator[Record]:
+        field, rows = options.text_field, _builder(self.dataset, self.commit, options).as_streaming_dataset(self.name)
+        try:
+            for number, row in enumerate(rows, 1):
                 where = f"{self.dataset}, {self.name} row {number},"
                 field = text_field(row, field, where)
                 yield to_record(row, field, f"{self.dataset}/{self.name}:{number}", where, options)
-
-        return retrying(_url(self.dataset), options.retries, records)
+        except FIMError:
+            raise
+        except ValueError as error:
+            raise FIMError(f"{self.dataset} has a file that does not read ({error}). Try another --revision.") from None
 
 
 def hub_shards(dataset: str, options: SourceOptions, split: str | None) -> list[Shard]:
@@ -100,4 +103,4 @@ def _builder(dataset: str, commit: str, options: SourceOptions) -> Any:
         datasets.exceptions.DataFilesNotFoundError,
         datasets.data_files.EmptyDatasetError,
     ) as error:
-        raise FIMError(f"{dataset}: {str(error).splitlines()[0]} Check --config and --data-dir.") from None
+        raise FIMError(f"{dataset}: {' '.join(str(error).splitlines()[:2])} Check --config and --data-dir.") from None

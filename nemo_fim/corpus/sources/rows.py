@@ -44,8 +44,6 @@ class RowShard:
         for number, row in read_rows(url, self.part, columns):
             where = f"{shown(self.url)}, line {number},"
             if row is not None and (field is None or field not in row):
-                if not row.keys() - set(columns):  # Parquet gave only the columns that were asked for
-                    row = next(each for at, each in read_rows(url, self.part) if at == number) or row
                 field = text_field(row, field, where)
             yield to_record(row, field or "", f"{self.name}:{number}", where, options)
 
@@ -65,9 +63,10 @@ def local_stamp(status: os.stat_result) -> str:
 def text_field(row: dict[str, Any], wanted: str | None, where: str) -> str:
     found = next((field for field in ([wanted] if wanted else TEXT_FIELDS) if field in row), None)
     if found is None:
+        suggestion = nearest(wanted or "content", row)
         lacked = repr(wanted) if wanted else "content, text or code"
         raise FIMError(
-            f"{where} has no field {lacked}. Its fields are: {', '.join(row) or 'none'}.{nearest(wanted or 'content', row)} "
+            f"{where} has no field {lacked}. Its fields are: {', '.join(row) or 'none'}.{suggestion} "
             "Mend the row, or name the field that holds the code with --text-field."
         )
     return found

@@ -38,7 +38,7 @@ def is_parquet(url: str) -> bool:
 def read_rows(
     url: str, part: tuple[int, int, int] | None = None, columns: Collection[str] | None = None
 ) -> Iterator[tuple[int, Row]]:
-    """Each row with its line or row number. `part` comes from `parts_of`. `columns` saves reading other ones."""
+    """Each row with its line or row number. `part` comes from `parts_of`. Other `columns` may be None."""
     with ExitStack() as stack:
         if is_parquet(url):
             yield from _parquet_rows(url, _open_seekable(url, stack), part, columns)
@@ -219,8 +219,9 @@ def _parquet_rows(
     table = _parquet_file(url, file)
     start, stop, first_number = part or (0, table.num_row_groups, 1)
     names = [name for name in table.schema_arrow.names if columns is None or name in columns]
+    unread = dict.fromkeys(table.schema_arrow.names)
     batches = table.iter_batches(64, range(start, stop), names, use_threads=False) if stop > start else ()
     try:
-        yield from enumerate((row for batch in batches for row in batch.to_pylist()), first_number)
+        yield from enumerate((unread | row for batch in batches for row in batch.to_pylist()), first_number)
     except ValueError as error:
         raise FIMError(f"{shown(url)} is damaged ({error}). Copy or download it again.") from None

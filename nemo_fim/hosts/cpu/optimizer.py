@@ -19,7 +19,7 @@ class CheckpointableAdamW(torch.optim.AdamW):
         saved = super().state_dict()
         moments = {index: dict(state) for index, state in saved["state"].items()}
         for group in saved["param_groups"]:
-            steps = [moments[index].pop("step") for index in group["params"] if index in moments]
+            steps = [moments[index].pop("step", 0) for index in group["params"] if index in moments]
             group["step"] = int(max(steps, default=0))
         return saved | {"state": moments}
 

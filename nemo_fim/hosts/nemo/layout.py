@@ -23,12 +23,10 @@ def check_layout(config: DictConfig, world_size: int) -> None:
         )
     if (model.get("virtual_pipeline_model_parallel_size") or 1) > 1:
         raise FIMError("NeMo 2.4 has no virtual pipeline. Set model.virtual_pipeline_model_parallel_size=null.")
-    if (positions := model.get("encoder_seq_length")) != (length := model.data.get("seq_length", positions)):
-        if length > positions or model.get("pipeline_model_parallel_size", 1) > 1:
-            raise FIMError(
-                f"model.data.seq_length is {length}, but model.encoder_seq_length is {positions}. Make them equal."
-            )
     tensor, pipeline = model.get("tensor_model_parallel_size", 1), model.get("pipeline_model_parallel_size", 1)
+    length, positions = model.data.seq_length, model.encoder_seq_length
+    if length > positions or (length < positions and pipeline > 1):
+        raise FIMError(f"model.data.seq_length is {length}, but encoder_seq_length is {positions}. Make them equal.")
     problem = next(layout_problems(model, world_size, tensor, pipeline), None)
     if problem is None:
         return

@@ -1,6 +1,7 @@
 """What the first rank tells the user."""
 
 import json
+from itertools import pairwise
 from typing import Any
 
 from lightning.pytorch import Callback
@@ -46,7 +47,7 @@ def _first_example(dataset: GPTFIMDataset) -> str | None:
         for example in sample.examples:
             parts = (example.prefix, example.suffix, example.middle)
             edges = sorted({edge for part in (example.whole, *parts) for edge in (part.start, part.stop)})
-            stretches = (sample.ids[start:stop] for start, stop in zip(edges, edges[1:], strict=False))
+            stretches = (sample.ids[start:stop] for start, stop in pairwise(edges))
             return "".join(_shortened(tokenizer.detokenize(ids)) for ids in stretches)
     return None
 

@@ -1,0 +1,13 @@
+defaults:
+  - megatron_gpt_config
+  - _self_
+
+model:
+  data:
+    fim:
+      rate: 1.0
+      spm_rate: 0.0
+      extra_tokens:
+        prefix: <fim-prefix>
+        middle: <fim-middle>
+        suffix: <fim-suffix>

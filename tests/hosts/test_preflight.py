@@ -1,0 +1,100 @@
+import os
+import shutil
+from importlib.resources import files
+
+import pytest
+from hydra import compose, initialize_config_dir
+from hydra.core.hydra_config import HydraConfig
+
+from nemo_fim import FIMError
+from nemo_fim.fim.formats import FORMATS
+from nemo_fim.hosts.nemo import preflight
+from nemo_fim.hosts.nemo.job import completed, fim_settings
+from tests.support.training import train
+
+
+def composed(*overrides, name="starcoder_tiny"):
+    with initialize_config_dir(str(files("nemo_fim.conf")), version_base="1.3"):
+        config = compose(name, list(overrides), return_hydra_config=True)
+    HydraConfig.instance().set_config(config)
+    return config
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (["+model.data.fim.spm_rte=1"], r"model\.data\.fim\.spm_rte is not a known key. Did you mean 'spm_rate'"),
+        (["+model.data.add_fm=true"], "Did you mean 'add_fim'"),
+        (["+model.data.FIM.rate=1"], "Did you mean 'fim'"),
+        (["+model.fim.rate=1"], r"Move it to model\.data\.fim"),
+        (["+model.data.legacy_dataset=true"], "trains without FIM"),
+        (["model.data.data_prefix=[absent]"], r"absent\.idx does not exist"),
+        (["~model.data.data_prefix"], r"\+data=FOLDER"),
+        (["+data=absent"], "not part of a finished"),
+        (["model.tensor_model_parallel_size=2"], "one model needs 2 ranks, and the job has 1"),
+        (["trainer.devices=3", "model.pipeline_model_parallel_size=3"], r"PP must divide model\.num_layers"),
+        (["trainer.devices=4"], "must be a multiple of model.micro_batch_size"),
+        (
+            ["trainer.devices=2", "model.tensor_model_parallel_size=2", "model.num_query_groups=1"],
+            r"TP must divide model\.num_query_groups \(1\). On 2 ranks these work: TP 1 × PP 1, TP 1 × PP 2\.",
+        ),
+        (["model.window_size=[7,0]"], "no sliding window"),
+        (["model.data.seq_length=200"], "Make them equal"),
+    ],
+)
+def test_a_bad_job_is_refused_with_its_fix(job, changes, message):
+    with pytest.raises(FIMError, match=message):
+        preflight.check_job(composed(*job, *changes))
+
+
+def test_a_launcher_that_started_too_few_ranks_is_refused(job, monkeypatch):
+    monkeypatch.setenv("SLURM_PROCID", "0")
+    monkeypatch.setenv("SLURM_NTASKS", "1")
+    with pytest.raises(FIMError, match=r"started 1 ranks \(SLURM_NTASKS\)"):
+        preflight.check_job(composed(*job, "trainer.devices=2"))
+
+
+def test_without_a_gpu_the_script_names_the_override(job, tmp_path):
+    assert "+platform=cpu" in train(tmp_path, *job[1:], CUDA_VISIBLE_DEVICES="").refused()
+
+
+def test_a_cut_off_corpus_stops_the_script(job, corpus, tmp_path):
+    for suffix in (".bin", ".idx"):
+        shutil.copy(corpus + suffix, tmp_path)
+    os.truncate(tmp_path / "code.bin", 1000)
+    assert "code.bin is cut off" in train(tmp_path, *job, "model.data.data_prefix=[code]").refused()
+
+
+def test_a_misspelt_override_is_a_users_mistake(job, tmp_path):
+    run = train(tmp_path, *job, "model.data.fim.rat=1")
+    assert (run.status, "model.data.fim.rat" in run.output, "Traceback" in run.output) == (2, True, False)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format_has_a_group(name):
+    assert fim_settings(completed(composed(f"+fim={name}")).model).format.prefix == FORMATS[name].prefix
+
+
+def test_a_key_of_the_block_can_be_set_with_or_without_a_plus():
+    settings = fim_settings(
+        completed(composed("model.data.fim.loss=middle", "+model.data.fim.spans={line:1,character:3}")).model
+    )
+    assert (settings.loss, dict(settings.spans)) == ("middle", {"character": 0.75, "line": 0.25})
+
+
+def test_settings_that_do_nothing_and_untried_versions_are_warned_about(monkeypatch):
+    assert not list(preflight.cautions(completed(composed()).model))
+    monkeypatch.setitem(preflight.TRIED_VERSIONS, "nemo-toolkit", "2.3.0")
+    changes = (
+        "model.data.reset_attention_mask=true",
+        "model.data.reset_position_ids=true",
+        "+model.context_parallel_size=2",
+    )
+    text = " ".join(preflight.cautions(completed(composed(*changes, name="starcoder2_3b")).model))
+    for caution in (
+        "2.4.1 has not been tried",
+        "reset_attention_mask does nothing",
+        "with RoPE",
+        "Context parallelism",
+    ):
+        assert caution in text

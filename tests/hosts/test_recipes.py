@@ -1,0 +1,55 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from nemo_fim.hosts.nemo.job import completed, fim_settings
+from nemo_fim.hosts.nemo.layout import check_layout
+from tests.hosts.test_preflight import composed
+from tests.support.training import environment
+
+PARAMETERS = {
+    "starcoder_1b": 1_137_207_296,
+    "starcoder_3b": 3_043_311_104,
+    "starcoder_7b": 7_327_263_232,
+    "starcoder_15b": 15_517_456_384,
+    "starcoder2_3b": 3_030_371_328,
+    "starcoder2_7b": 7_173_923_840,
+    "starcoder2_15b": 15_957_889_024,
+}
+
+
+@pytest.fixture(scope="module")
+def built(kit, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("recipes")
+    command = [sys.executable, "-m", "tests.hosts.build_recipes", "built.json", kit.path, *PARAMETERS]
+    done = subprocess.run(command, cwd=folder, env=environment(folder), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads((folder / "built.json").read_text())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_nemo_builds_the_published_model(built, name):
+    second = name.startswith("starcoder2")
+    assert built[name] == {
+        "parameters": PARAMETERS[name],
+        "bf16": True,
+        "recompute_granularity": "full",
+        "window_size": [4095, 0] if second else None,
+        "bias_activation_fusion": True,
+        "num_query_groups": 1 if not second else 2 if name.endswith("_3b") else 4,
+        "normalization": "LayerNorm",
+    }
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+@pytest.mark.parametrize("nodes", [1, 4])
+def test_a_recipe_is_complete_and_has_a_valid_layout(name, nodes):
+    config = completed(composed(name=name))
+    check_layout(config, nodes * config.trainer.devices)
+    assert (config.trainer.precision, config.model.transformer_engine) == ("bf16", True)
+    assert (config.model.optim.name, config.model.optim.sched.min_lr) == ("distributed_fused_adam", pytest.approx(3e-5))
+    settings = fim_settings(config.model)
+    assert (settings.rate, settings.split_sample) == (0.5, "<file_sep>" if name.startswith("starcoder2") else None)

@@ -1,0 +1,61 @@
+"""A Hydra callback that records what each rank of a real run reads and computes."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from hydra.experimental.callback import Callback
+
+
+class Probe(Callback):
+    def on_job_start(self, config, **kwargs):
+        import torch
+        from megatron.core import parallel_state
+        from nemo.collections.nlp.models.language_modeling.megatron_gpt_model import MegatronGPTModel as Model
+
+        folder = Path(os.environ["PROBE_FOLDER"])
+        get_batch, training_step, loss_func = Model.get_batch, Model.training_step, Model.loss_func
+
+        def write(model, **row):
+            if model.training and torch.is_grad_enabled():
+                row |= {
+                    "step": model.trainer.global_step,
+                    "dp": parallel_state.get_data_parallel_rank(),
+                    "pid": os.getpid(),
+                }
+                with (folder / f"rank{torch.distributed.get_rank()}.jsonl").open("a") as file:
+                    print(json.dumps(row), file=file)
+
+        def recording_get_batch(model, *arguments):
+            batch = get_batch(model, *arguments)
+            write(
+                model,
+                samples=list(zip(*(batch[key].tolist() for key in ("tokens", "labels", "loss_mask")), strict=True)),
+            )
+            return batch
+
+        def recording_loss_func(model, loss_mask, count, token_losses):
+            write(model, token_losses=token_losses.tolist())
+            return loss_func(model, loss_mask, count, token_losses)
+
+        def recording_step(model, dataloader_iter):  # Lightning looks for this argument's name
+            if model.trainer.global_step == 1 and os.environ.get("PROBE_KILL") == str(torch.distributed.get_rank()):
+                os.kill(os.getpid(), signal.SIGKILL)
+            if model.trainer.global_step == 1 and os.environ.get("PROBE_HANG") == str(torch.distributed.get_rank()):
+                signal.pause()  # as a rank does that waits in NCCL for a dead one
+            if model.trainer.global_step == 1:
+                time.sleep(float(os.environ.get("PROBE_SLEEP", 0)))
+            loss = training_step(model, dataloader_iter)
+            write(model, loss=float(loss))
+            return loss
+
+        def refuse_network(event, arguments):
+            if event == "socket.connect" and isinstance(arguments[1], tuple) and arguments[1][0] != "127.0.0.1":
+                (folder / "used-network").write_text(repr(arguments[1]))
+                raise OSError("a training run must not need the network")
+
+        sys.addaudithook(refuse_network)
+        Model.get_batch, Model.training_step, Model.loss_func = recording_get_batch, recording_step, recording_loss_func
