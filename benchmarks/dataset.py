@@ -101,7 +101,10 @@ def main() -> None:
     from nemo.collections.common.tokenizers import AutoTokenizer
     from real_code import save_tokenizer
 
-    speed = ["| Data | Length | GPTDataset | NeMo | nemo-fim | NeMo ÷ ours | Ours ÷ GPTDataset |", "|---" * 7 + "|"]
+    speed = [
+        "| Data | Length | GPTDataset, µs | NeMo, µs | Ours, µs | NeMo ÷ ours | Ours ÷ GPTDataset |",
+        "|---" * 7 + "|",
+    ]
     spans = ["| Data | Length | line ÷ character | cursor ÷ character | NeMo ÷ syntax |", "|---" * 5 + "|"]
     scale = ["| Data | Length | Time, 10× ÷ 1× | Worker memory, 1× | Worker memory, 10× |", "|---" * 5 + "|"]
     with tempfile.TemporaryDirectory() as name:
@@ -119,13 +122,11 @@ def main() -> None:
                 if large:
                     datasets["large"] = build("ours", large, length, tokenizer)
                 took, row = microseconds(datasets), f"| {shape} | {length:,} |"
-                plain, nemo, ours = took["plain"], took["nemo"], took["ours"]
+                plain, nemo, ours, line, cursor, syntax, *_ = took.values()
                 speed.append(
-                    f"{row} {plain:,.0f} µs | {nemo:,.0f} µs | {ours:,.0f} µs | {nemo / ours:.0f} | {ours / plain:.1f} |"
+                    f"{row} {plain:,.0f} | {nemo:,.0f} | {ours:,.0f} | {nemo / ours:.0f} | {ours / plain:.1f} |"
                 )
-                spans.append(
-                    f"{row} {took['line'] / ours:.2f} | {took['cursor'] / ours:.2f} | {nemo / took['syntax']:.0f} |"
-                )
+                spans.append(f"{row} {line / ours:.2f} | {cursor / ours:.2f} | {nemo / syntax:.0f} |")
                 if large:
                     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
                         one, ten = (

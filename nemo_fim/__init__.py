@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from nemo_fim.errors import FIMError
+from nemo_fim.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from nemo_fim.datasets.config import GPTFIMDatasetConfig
@@ -12,7 +13,6 @@ if TYPE_CHECKING:
     from nemo_fim.fim.prompt import build_prompt
     from nemo_fim.tokenizer.loading import load_tokenizer
 
-__version__ = "0.1.0"
 __all__ = ["FIMError", "GPTFIMDataset", "GPTFIMDatasetConfig", "MockGPTFIMDataset", "build_prompt", "load_tokenizer"]
 
 # Hydra imports this package in every program of the environment, so names load on first use.

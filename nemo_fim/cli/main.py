@@ -7,9 +7,9 @@ import os
 import sys
 from contextlib import redirect_stdout
 
-from nemo_fim import __version__
 from nemo_fim.cli import demo, prepare, train
 from nemo_fim.errors import USER_ERROR_STATUS, FIMError
+from nemo_fim.version import __version__
 
 _REPORTING_COMMANDS = {"demo": demo, "prepare": prepare}
 _INTERRUPTED_STATUS = 130

@@ -127,7 +127,7 @@ class GPTFIMDataset(GPTDataset):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         if all(self._index_files):
             for name, path in zip(_INDICES, self._index_files, strict=True):
                 setattr(self, name, np.asarray(np.load(str(path), mmap_mode="r")))

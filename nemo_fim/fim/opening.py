@@ -29,7 +29,7 @@ class OpeningReader:
     def read(self, piece: Piece) -> Opening | None:
         """None if the file must stay plain."""
         vocabulary, codec = self._vocabulary, self._vocabulary.codec
-        head = memoryview(piece.excerpt.stored[piece.origin : piece.origin + _LONGEST_HEADER])
+        head = piece.excerpt.stored[piece.origin : piece.origin + _LONGEST_HEADER].data
         bos_tokens = first = int(head[0] == vocabulary.bos)
         if first == len(head):
             return None

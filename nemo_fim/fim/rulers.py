@@ -20,7 +20,7 @@ class Window:
 
     def __init__(self, array: NDArray[np.int64], codec: Codec) -> None:
         self.array = array
-        self.ids = memoryview(array)  # type: ignore[arg-type]  # far quicker than NumPy for single items and slices
+        self.ids = array.data  # a memoryview: far quicker than NumPy for single items and slices
         self.codec = codec
 
     def spelling(self, index: int) -> bytes:
@@ -53,7 +53,7 @@ class Ruler:
 
     def __init__(self, window: Window, start: int, stop: int) -> None:
         self._window, self._start, self._stop = window, start, stop
-        self._ends = memoryview(np.add.accumulate(self._counts(window.codec).take(window.array[start:stop])))
+        self._ends = np.add.accumulate(self._counts(window.codec).take(window.array[start:stop])).data
         self.total: int = self._ends[-1] if stop > start else 0
 
     def position(self, unit: int) -> Position:

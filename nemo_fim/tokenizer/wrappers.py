@@ -70,7 +70,8 @@ def _optional_id(host: Any, *names: str) -> int | None:
 
 
 def _inner_backend(host: Any) -> Backend | None:
-    inner, added = host, {}
+    inner = host
+    added: dict[str, int] = {}
     for _ in range(_MAX_WRAPPERS):
         added = getattr(inner, "special_token_to_id", None) or getattr(inner, "_special_tokens", None) or added
         if hasattr(inner, "to_str"):

@@ -88,7 +88,8 @@ def test_the_dataset_hook_patches_nothing_in_torch(tmp_path):
         import torch
         from nemo.collections.nlp.models.language_modeling import megatron_gpt_model as gpt
         def functions():
-            return [{k: v for k, v in vars(owner).items() if callable(v)} for owner in (torch, torch.cuda, torch.Tensor)]
+            owners = (torch, torch.cuda, torch.Tensor)
+            return [{k: v for k, v in vars(owner).items() if callable(v)} for owner in owners]
         before, build_model = functions(), gpt.build_model
         from nemo_fim.hosts.nemo import patches
         patches.mend_trainer()

@@ -4,6 +4,7 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 
 from nemo_fim.corpus.sources.network import retrying
 from nemo_fim.corpus.sources.tables import read_rows
@@ -21,7 +22,7 @@ class Solutions:
     def __init__(self, files: Iterable[str], retries: int) -> None:
         self.by_longest_word: dict[str, list[str]] = defaultdict(list)
         for file in files:
-            solutions = sorted({_solution(file, *row) for row in retrying(file, retries, lambda f=file: read_rows(f))})  # type: ignore[misc]
+            solutions = sorted({_solution(file, *row) for row in retrying(file, retries, partial(read_rows, file))})
             usable = [solution for solution in solutions if len(_squeezed(solution)) >= _SHORTEST]
             if not usable:
                 raise FIMError(

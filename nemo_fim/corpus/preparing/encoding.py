@@ -74,13 +74,14 @@ class FileEncoder:
             return "benchmark"
 
         digest = hashlib.sha256(content.replace(b"\r\n", b"\n") if b"\r" in content else content).digest()[:16]
-        kept, notes = content, ("converted",) if record.converted else ()
+        kept = content
         while True:
             named, bare, rest, is_whole = self._encode(record, kept, digest)
             start = max(len(named) + len(self.opening(record.repository)), len(bare) + len(self.opening(None)))
             excess = start + len(rest) + 1 - (self.options.max_tokens or 1 << 31)
             if excess <= 0:
-                notes += ("truncated",) * (kept is not content) + ("lossy",) * (not is_whole)
+                facts = {"converted": record.converted, "truncated": kept is not content, "lossy": not is_whole}
+                notes = tuple(note for note, applies in facts.items() if applies)
                 return EncodedFile(named, bare, rest, content, digest, notes)
             shed = int(self._bulk.codec.byte_counts.take(rest[-excess:]).sum()) if len(rest) >= excess else 0
             kept = kept[
@@ -113,7 +114,8 @@ class FileEncoder:
         return named, bare, rest, is_whole and start_is_whole
 
     def _encode_segments(self, segments: list[Segment]) -> tuple[Ids, bool]:
-        parts, is_whole = [], True
+        parts: list[Ids] = []
+        is_whole = True
         for segment in segments:
             if isinstance(segment, str):
                 content = segment.encode()

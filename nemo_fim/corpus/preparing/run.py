@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nemo_fim import __version__
 from nemo_fim.corpus.preparing.encoding import FileEncoder
 from nemo_fim.corpus.preparing.executors import Task, run_locally, run_on_dask
 from nemo_fim.corpus.preparing.merging import OUTPUT_NAMES, describe_settings, merge
@@ -18,6 +17,7 @@ from nemo_fim.corpus.sources.planning import plan_source
 from nemo_fim.errors import FIMError
 from nemo_fim.progress import progress
 from nemo_fim.tokenizer.adapter import Tokenizer
+from nemo_fim.version import __version__
 
 logger = logging.getLogger(__name__)
 

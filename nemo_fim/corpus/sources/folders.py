@@ -83,7 +83,7 @@ def _ignores(rules: list[_Rules], path: str) -> bool:
 
 
 def _rules_in(folder: Path) -> list[_Rules]:
-    lines = []
+    lines: list[str] = []
     for file in (folder / ".git" / "info" / "exclude", folder / ".gitignore"):
         if os.path.isfile(file) and (decoded := decode(file.read_bytes())):
             lines += filter(_is_pattern, decoded[0].splitlines())

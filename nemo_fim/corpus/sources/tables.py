@@ -9,6 +9,7 @@ import tempfile
 import zlib
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from nemo_fim.corpus.sources.decoding import wide_encoding
@@ -95,7 +96,7 @@ def _too_long(url: str, number: int) -> FIMError:
 
 def _open_stream(url: str, stack: ExitStack) -> BinaryIO:
     if not is_remote(url):
-        return stack.enter_context(open(url, "rb"))
+        return stack.enter_context(Path(url).open("rb"))
     fs, path = filesystem(url)
     return stack.enter_context(fs.open(path, "rb", **({"block_size": 0} if url.startswith("http") else {})))
 
@@ -104,7 +105,8 @@ def _open_seekable(url: str, stack: ExitStack) -> BinaryIO:
     file = _open_stream(url, stack)
     if not url.startswith("http") or not is_remote(url):
         return file
-    copy = stack.enter_context(tempfile.TemporaryFile())  # not every server answers requests for a range
+    # Not every server answers requests for a range.
+    copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     shutil.copyfileobj(file, copy)
     return copy
 
