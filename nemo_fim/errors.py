@@ -12,6 +12,10 @@ class FIMError(ValueError):
     """Bad settings, data or environment. The message names the cause and the fix."""
 
 
+class WrongTokenizer(FIMError):
+    """A corpus was not made with the tokenizer that is to read it."""
+
+
 def nearest(word: object, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence that suggests the closest choice, or nothing when none is close."""
     matches = difflib.get_close_matches(str(word), list(choices), n=1, cutoff=cutoff)

@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from nemo_fim.cli.arguments import within
 from nemo_fim.cli.train import TRAINER, path_override, train_line
 from nemo_fim.errors import FIMError
 
@@ -19,17 +20,15 @@ _MARKER = ".nemo-fim-demo"
 _VOCABULARY_SIZE = 2048
 _STEPS = 300
 _OUR_LINE = re.compile(r"nemo-fim: (.*)")
-_LOSS_LINE = re.compile(r"step \d+ of \d+, loss (\S+)")
+_LOSS_LINE = re.compile(r"global_step \d+, loss (\S+)")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, default=Path("nemo-fim-demo"), metavar="DIR", help="default: %(default)s")
-    parser.add_argument("--steps", type=int, default=_STEPS, metavar="N", help="default: %(default)s")
+    parser.add_argument("--steps", type=within(int, 1), default=_STEPS, metavar="N", help="default: %(default)s")
 
 
 def run(given: argparse.Namespace) -> dict[str, Any]:
-    if given.steps < 1:
-        raise FIMError(f"--steps must be at least 1, not {given.steps}.")
     if not all(map(find_spec, ("nemo", "megatron", "hydra"))):
         raise FIMError("The demo needs NeMo. In the nemo-fim checkout, run scripts/demo.sh or: pip install '.[nemo]'")
     out = given.out.absolute()

@@ -7,20 +7,23 @@ import os
 import sys
 from contextlib import redirect_stdout
 
-from nemo_fim.cli import demo, prepare, train
+from nemo_fim.cli import demo, eval, inspect, prepare, train
 from nemo_fim.errors import USER_ERROR_STATUS, FIMError
 from nemo_fim.version import __version__
 
-_REPORTING_COMMANDS = {"demo": demo, "prepare": prepare}
-_INTERRUPTED_STATUS = 130
+_REPORTING_COMMANDS = {"demo": demo, "prepare": prepare, "inspect": inspect, "eval": eval}
+_BREACH_STATUS, _INTERRUPTED_STATUS = 1, 130
 
 
 def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if arguments[:1] == ["train"]:
         train.run(arguments[1:])
-    options = _parser().parse_args(arguments)
-    command = _REPORTING_COMMANDS[options.command]
+    parser, commands = _parsers()
+    if not arguments or arguments[0] not in commands:
+        parser.parse_args(arguments)  # prints the help, the version or the mistake, and exits
+    options = commands[arguments[0]].parse_intermixed_args(arguments[1:])  # so overrides may follow a flag
+    command = _REPORTING_COMMANDS[arguments[0]]
     _log_to_standard_error()
     try:
         with redirect_stdout(sys.stderr):  # libraries print too, and --json promises one object and nothing else
@@ -34,10 +37,10 @@ def main(arguments: list[str] | None = None) -> int:
     text = json.dumps(report) if options.json else command.describe(report)
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))
-    return 0
+    return 0 if report.get("ok", True) else _BREACH_STATUS
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(prog="nemo-fim", description="Train code models to fill in the middle.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -47,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_arguments(own)
         own.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
     commands.add_parser("train", help=train.__doc__)
-    return parser
+    return parser, dict(commands.choices)
 
 
 def _log_to_standard_error() -> None:

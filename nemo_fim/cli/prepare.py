@@ -3,10 +3,10 @@
 import argparse
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from nemo_fim.cli.arguments import default_workers, within
 from nemo_fim.cli.train import path_override, train_line
 from nemo_fim.corpus.cleaning.filters import LARGEST_FILE, OPTIONAL_REASONS
 from nemo_fim.corpus.preparing.options import PrepareOptions
@@ -35,11 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--text-field", metavar="NAME", help="default: content, text or code")
     add(
         "--limit",
-        type=_within(int, 1),
+        type=within(int, 1),
         metavar="N",
         help="read only the first N files or rows of each source and split",
     )
-    add("--retries", type=_within(int, 0), default=defaults.sources.retries, metavar="N", help="default: %(default)s")
+    add("--retries", type=within(int, 0), default=defaults.sources.retries, metavar="N", help="default: %(default)s")
     add("--config", metavar="NAME", help="a Hub data set's configuration")
     add("--data-dir", metavar="PATH", help="a folder within a Hub data set")
     add("--revision", help="a Hub data set's commit, tag or branch")
@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-headers", action="store_true", help="write bare files, one to a document")
     add(
         "--max-tokens",
-        type=_within(int, 2),
+        type=within(int, 2),
         metavar="N",
         help="cap on a document; a longer file is cut at a line's end",
     )
@@ -66,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--max-file-bytes",
-        type=_within(int, 1, LARGEST_FILE),
+        type=within(int, 1, LARGEST_FILE),
         default=defaults.sources.max_file_bytes,
         metavar="N",
         help="default: %(default)s",
@@ -74,7 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--near-duplicates", action="store_true", help="remove near duplicates, with MinHash")
     add(
         "--similarity",
-        type=_within(float, 0.1, 1),
+        type=within(float, 0.1, 1),
         default=0.8,
         metavar="X",
         help="for --near-duplicates; default: %(default)s",
@@ -84,7 +84,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("validation split").add_argument
     add(
         "--valid-fraction",
-        type=_within(float, 0, 1),
+        type=within(float, 0, 1),
         default=defaults.valid_fraction,
         metavar="X",
         help="default: %(default)s",
@@ -94,7 +94,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("scale")
     group.add_argument(
-        "--workers", type=_within(int, 1), metavar="N", help="local processes; default: one per core, up to 16"
+        "--workers", type=within(int, 1), metavar="N", help="local processes; default: one per core, up to 16"
     )
     add = group.add_mutually_exclusive_group().add_argument
     add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
@@ -127,7 +127,7 @@ def run(given: argparse.Namespace) -> dict[str, Any]:
         valid_paths=tuple(given.valid_path),
         **{key: getattr(given, key) for key in ("format", "max_tokens", "valid_fraction", "seed")},
     )
-    execution = Execution(given.workers or min(_cores(), 16), given.scheduler, given.shard, given.merge)
+    execution = Execution(given.workers or default_workers(), given.scheduler, given.shard, given.merge)
     result = prepare(given.sources, given.valid, load_tokenizer(given.tokenizer), given.out, options, execution)
     if given.shard:
         return result
@@ -162,20 +162,6 @@ def describe(report: dict[str, Any]) -> str:
     return "\n".join(
         [*lines, "", "Try it on a tiny model, then name a real size such as starcoder_1b:", report["train_command"]]
     )
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _within(kind: type, lowest: float, highest: float = float("inf")) -> Callable[[str], Any]:
-    def number(text: str) -> Any:
-        if not lowest <= (value := kind(text)) <= highest:
-            wanted = f"at least {lowest}" if highest == float("inf") else f"from {lowest} to {highest}"
-            raise argparse.ArgumentTypeError(f"must be {wanted}, not {text}")
-        return value
-
-    return number
 
 
 def _share(text: str) -> tuple[int, int]:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from nemo_fim.errors import FIMError
+from nemo_fim.errors import FIMError, WrongTokenizer
 from nemo_fim.tokenizer.adapter import Tokenizer
 
 FILE_NAME = "manifest.json"
@@ -42,7 +42,7 @@ def check_tokenizer(prefix: str | os.PathLike[str], tokenizer: Tokenizer) -> Non
     folder = Path(prefix).parent
     manifest = read_manifest(folder) if Path(prefix).name in SPLITS else None
     if manifest and (made_with := manifest["tokenizer"])["fingerprint"] != tokenizer.fingerprint:
-        raise FIMError(
+        raise WrongTokenizer(
             f"{folder / FILE_NAME} says that the corpus was made with another tokenizer ({made_with['vocab_size']} "
             f"tokens, fingerprint {made_with['fingerprint'][:8]}) than the model's ({tokenizer.vocab_size} tokens, "
             f"{tokenizer.fingerprint[:8]}). Set model.tokenizer.type={folder / 'tokenizer'} with "

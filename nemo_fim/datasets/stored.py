@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_fim.errors import FIMError
+from nemo_fim.errors import WrongTokenizer
 from nemo_fim.fim.pieces import Stored
 
 _BLOCKS = 256
@@ -64,7 +64,7 @@ class Sequences:
     def check_ids(self, vocab_size: int, path: str | None) -> None:
         for block in self._blocks(_RANGE_CHECK_BLOCK):
             if (worst := block.max()) >= vocab_size or (worst := block.min()) < 0:
-                raise FIMError(
+                raise WrongTokenizer(
                     f"{path}.bin holds id {worst}, but the tokenizer has {vocab_size} tokens. "
                     "Use the tokenizer that the corpus was made with, or prepare the corpus again."
                 )

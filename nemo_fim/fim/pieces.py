@@ -108,6 +108,10 @@ class Divider:
         stored, stop = piece.excerpt.stored, self.file_stop(piece)
         return int(stored[stop : stop + 1][0]) if stop < len(stored) else self._eod
 
+    def is_in_repository(self, piece: Piece) -> bool:
+        """Whether its document has a file separator anywhere."""
+        return piece.follows_separator or self.closing(piece) != self._eod
+
     def file_stop(self, piece: Piece) -> int:
         """Where the piece's file ends, in the stored sequence."""
         stored, start, size = piece.excerpt.stored, piece.stop + piece.shift, _FIRST_SCAN

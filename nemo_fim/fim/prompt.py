@@ -84,14 +84,17 @@ def build_prompt(
     parts = {"prefix": prefix_ids, "suffix": codec.encode_unchecked(suffix), "middle": []}
     for slot in slots.split():
         ids += parts[slot] if slot in parts else [vocabulary.sentinels[slot]]
-    stop_ids = stop_tokens(vocabulary)
+    stop_ids = _stop_tokens(vocabulary)
     return Prompt(ids, codec.tokenizer.detokenize(ids), stop_ids, [codec.tokenizer.detokenize([t]) for t in stop_ids])
 
 
-def stop_tokens(vocabulary: Vocabulary) -> list[int]:
+def _stop_tokens(vocabulary: Vocabulary) -> list[int]:
     """END first, then every other token that cannot be part of a middle."""
     structure = (vocabulary.pad, *vocabulary.sentinels.values(), *sorted(vocabulary.header_tokens))
-    candidates = (vocabulary.end, vocabulary.eod, vocabulary.separator, *structure)
+    # A chat model's tokenizer has another EOD, yet the model still ends a middle as its base did.
+    usual_end = vocabulary.codec.tokenizer.token_id("<|endoftext|>")
+    separators = sorted(vocabulary.path_separators)
+    candidates = (vocabulary.end, vocabulary.eod, vocabulary.separator, usual_end, *separators, *structure)
     return list(dict.fromkeys(token for token in candidates if token is not None))
 
 

@@ -71,7 +71,7 @@ class Transform:
             return False
         if self._draws.for_document(place, piece.document_origin) >= settings.rate:
             return False
-        in_repository = piece.follows_separator or self._divider.closing(piece) != self.vocabulary.eod
+        in_repository = self._divider.is_in_repository(piece)
         return not in_repository or self._draws.for_file(place, piece.origin) < settings.fragment_rate
 
     def _example(self, window: Window, piece: Piece, at: int, room: int) -> tuple[Example, list[Run], int] | None:

@@ -79,6 +79,10 @@ def bind(settings: Settings, tokenizer: Tokenizer, host: Any = None) -> Vocabula
     )
 
 
+def fitting_formats(tokenizer: Tokenizer) -> list[str]:
+    return [name for name, format in FORMATS.items() if None not in map(tokenizer.token_id, required_tokens(format))]
+
+
 def _one_token(key: str, name: str, tokenizer: Tokenizer, host: Any) -> int:
     token = tokenizer.token_id(name)
     if token is None:
@@ -98,12 +102,7 @@ def _advice(name: str, tokenizer: Tokenizer) -> str:
         for token, spelling in enumerate(backend.spellings)
         if token in backend.special or (spelling.startswith(b"<") and spelling.endswith(b">"))
     ]
-    fitting = [
-        format_name
-        for format_name, format in FORMATS.items()
-        if all(tokenizer.token_id(token) is not None for token in required_tokens(format))
-    ]
-    if fitting:
+    if fitting := fitting_formats(tokenizer):
         return f"{nearest(name, candidates)} The vocabulary fits these formats: {', '.join(fitting)}."
     return (
         f"{nearest(name, candidates, cutoff=0.75)} The vocabulary fits no known format. Add the sentinels as special "

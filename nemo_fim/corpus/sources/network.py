@@ -61,7 +61,7 @@ def retrying(url: str, retries: int, read: Callable[[], Iterator[Item]]) -> Iter
             if failures >= retries:
                 raise FIMError(
                     f"{shown(url)} could not be read in {failures + 1} tries ({cause}). "
-                    "Check the address, or raise --retries; a rerun keeps what is done."
+                    "Check the address and run again; what is done is kept."
                 ) from None
             logger.warning("%s: %s. Trying again.", shown(url), cause)
             time.sleep(min(_FIRST_WAIT * 2**failures, _LONGEST_WAIT))

@@ -20,7 +20,7 @@ def check_job(config: DictConfig) -> None:
     config = completed(config)
     if uses_fim(config.model):
         fim_settings(config.model)
-        _check_data(config.model.data)
+        check_data(config.model.data)
     on_cpu = _CPU_CALLBACK in (HydraConfig.get().callbacks or {})
     if not on_cpu and not require("torch", "nemo", "Training").cuda.is_available():
         raise FIMError("No GPU was found. To run on the CPU with stand-ins, add the override +platform=cpu.")
@@ -52,7 +52,7 @@ def cautions(model: DictConfig) -> Iterator[str]:
         )
 
 
-def _check_data(data: DictConfig) -> None:
+def check_data(data: DictConfig) -> None:
     if data.get("legacy_dataset"):
         raise FIMError("model.data.legacy_dataset: true ignores add_fim and trains without FIM. Set it to false.")
     if data.get("data_impl") == "mock":

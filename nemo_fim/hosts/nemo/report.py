@@ -7,9 +7,9 @@ from typing import Any
 from lightning.pytorch import Callback
 from nemo.utils import logging
 
+from nemo_fim.datasets.blends import leaves
 from nemo_fim.datasets.gpt import GPTFIMDataset
 from nemo_fim.hosts.nemo.preflight import cautions
-from nemo_fim.hosts.nemo.splits import leaves
 
 _SAMPLES_SEARCHED = 50
 _SHOWN_CHARACTERS = 160
@@ -64,4 +64,4 @@ class LossLines(Callback):
         step, loss = trainer.global_step, trainer.callback_metrics.get("reduced_train_loss")
         is_due = step in (1, trainer.max_steps) or step % trainer.log_every_n_steps == 0
         if is_due and loss is not None and trainer.is_global_zero and trainer.progress_bar_callback is None:
-            logging.info(f"nemo-fim: step {step} of {trainer.max_steps}, loss {float(loss):.4f}")
+            logging.info(f"nemo-fim: global_step {step - 1}, loss {float(loss):.4f}")

@@ -11,9 +11,9 @@ from megatron.core import dist_checkpointing
 from nemo.utils import logging
 from nemo.utils.model_utils import inject_model_parallel_rank
 
+from nemo_fim.datasets.blends import leaves
 from nemo_fim.datasets.gpt import GPTFIMDataset
 from nemo_fim.errors import FIMError
-from nemo_fim.hosts.nemo.splits import leaves
 
 STATE_KEY = "nemo_fim"
 FORMAT_VERSION = 1

@@ -1,0 +1,79 @@
+"""Show and audit the samples that training would read. Exits with 1 on a breach of the contract."""
+
+import argparse
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from nemo_fim.cli.arguments import within
+from nemo_fim.cli.train import path_override
+from nemo_fim.corpus.manifest import DATA_FILE, SPLITS
+from nemo_fim.errors import FIMError, WrongTokenizer, require
+
+_SHOWN = 24
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("target", metavar="DIR_OR_YAML", help="a prepared folder, a NeMo YAML, or a recipe's name")
+    add("overrides", nargs="*", metavar="OVERRIDE", help="Hydra overrides, as for train")
+    add("--config-name", default="starcoder_tiny", metavar="NAME", help="the recipe for a folder; default: %(default)s")
+    add("--split", choices=SPLITS, default="train")
+    add("--dataset", choices=("nemo-fim", "nemo"), default="nemo-fim", help="nemo audits NeMo's own class instead")
+    add("--html", type=Path, metavar="FILE", help="also write a self-contained page")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--samples", type=within(int, 1), default=1000, metavar="N", help="audit the first N; default: %(default)s")
+    add("--index", type=within(int, 0), metavar="N", help="show this sample whole")
+    add("--step", type=within(int, 0), metavar="N", help="show the batch of this global_step, counted from 0")
+
+
+def run(given: argparse.Namespace) -> dict[str, Any]:
+    require("hydra", "nemo", "inspect")
+    if given.step is not None and given.split != "train":
+        raise FIMError("--step is for the train split. Use --index with --split valid.")
+    if given.html and not given.html.absolute().parent.is_dir():
+        raise FIMError(f"--html: the folder {given.html.parent} does not exist. Make it, or choose another file.")
+    try:
+        report = _audit(given)
+    except WrongTokenizer as error:
+        report = {
+            "ok": False,
+            "samples": 0,
+            "breaches": {"other_tokenizer": {"count": 1, "meaning": str(error), "samples": []}},
+        }
+    report |= {key: getattr(given, key) for key in ("target", "split", "dataset", "index", "step")}
+    if given.html:
+        from nemo_fim.inspection import page
+
+        try:
+            given.html.write_text(page.render(report), encoding="utf-8")
+        except OSError as error:
+            raise FIMError(f"--html: {given.html} cannot be written: {error.strerror}.") from None
+    return report | {"html": given.html and str(given.html)}
+
+
+def describe(report: dict[str, Any]) -> str:
+    from nemo_fim.inspection import terminal
+
+    return terminal.render(report, whole=report["index"] is not None or report["step"] is not None)
+
+
+def _audit(given: argparse.Namespace) -> dict[str, Any]:
+    from nemo_fim.hosts.nemo import samples
+
+    target = Path(given.target)
+    if target.is_dir() or (target.name == DATA_FILE and target.with_name("manifest.json").is_file()):
+        config = samples.load_job(given.config_name, [path_override("+data", target), *given.overrides])
+    else:
+        config = samples.load_job(given.target, given.overrides)
+    step = None if given.step is None else samples.samples_of_step(config, given.step)
+    with tempfile.TemporaryDirectory() as scratch:
+        ours, audited = samples.build_split(config, SPLITS.index(given.split), scratch, given.dataset == "nemo")
+        if (given.index or 0) >= len(ours):
+            raise FIMError(f"--index must be below {len(ours):,}, the size of the {given.split} split.")
+        chosen = step or (None if given.index is None else [given.index])
+        from nemo_fim.inspection.audit import Audit
+
+        return Audit(ours, audited).run(
+            chosen or range(min(given.samples, len(ours))), len(chosen) if chosen else _SHOWN
+        )

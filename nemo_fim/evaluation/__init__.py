@@ -1,0 +1,1 @@
+"""Scores infilling, and general ability beside it."""

@@ -1,0 +1,111 @@
+"""A Hugging Face model on this machine, decoded greedily."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from nemo_fim.errors import FIMError, require
+from nemo_fim.evaluation.answers import Answer, Generation
+from nemo_fim.evaluation.prompting import fim_block
+from nemo_fim.evaluation.tasks import Choice, Infill
+from nemo_fim.fim.prompt import Prompt, build_prompt
+from nemo_fim.tokenizer.loading import load_tokenizer
+
+
+class LocalModel:
+    can_change_unseen = False
+
+    def __init__(self, name: str, generation: Generation) -> None:
+        self._name, self._generation = name, generation
+        self._torch, self._transformers = (require(module, "nemo", "--model") for module in ("torch", "transformers"))
+        self._config = self._load(self._transformers.AutoConfig)
+        self._tokenizer = load_tokenizer(generation.tokenizer or name)
+        self._context = getattr(self._config, "max_position_embeddings", None) or 1 << 30
+        files = sorted(path for path in Path(name).glob("*") if path.is_file())
+        stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_ctime_ns) for path in files]
+        self.identity = (name, stamps, self._config._commit_hash, self._tokenizer.fingerprint, generation)
+
+    def complete(self, tasks: Sequence[Infill]) -> list[Answer]:
+        prompts, shortened = zip(*map(self._prompt, tasks), strict=True)
+        stop_ids = prompts[0].stop_ids
+        ids, mask = self._padded([prompt.ids for prompt in prompts], on_left=True)
+        if (highest := int(ids.max())) >= (rows := self._model.get_input_embeddings().num_embeddings):
+            raise FIMError(
+                f"The prompt has id {highest}, but {self._name} has {rows} embedding rows. Use its own tokenizer."
+            )
+        # A fresh config, since the model's own may sample or penalise repeats.
+        self._model.generation_config = self._transformers.GenerationConfig(
+            max_new_tokens=self._generation.max_new_tokens, eos_token_id=stop_ids, pad_token_id=stop_ids[0]
+        )
+        answers = []
+        written = self._model.generate(input_ids=ids, attention_mask=mask)[:, ids.shape[1] :].tolist()
+        for new, was_shortened in zip(written, shortened, strict=True):
+            stop = next((at for at, token in enumerate(new) if token in stop_ids), None)
+            text = self._tokenizer.detokenize(token for token in new[:stop] if token < self._tokenizer.vocab_size)
+            answers.append({"completion": text, "stopped": stop is not None, "shortened": was_shortened})
+        return answers
+
+    def choose(self, tasks: Sequence[Choice]) -> list[Answer]:
+        return [{"log_likelihoods": self._log_likelihoods(task)} for task in tasks]
+
+    def _log_likelihoods(self, task: Choice) -> list[float]:
+        """The endings of one task make a batch: the logits of many would take gigabytes."""
+        tokenizer = self._tokenizer
+        opening = [tokenizer.bos] if tokenizer.bos not in (None, tokenizer.eod) else []
+        context = [*opening, *tokenizer.tokenize(task.ctx.rstrip())] or [tokenizer.eod]
+        endings = [
+            tokenizer.tokenize(f"{task.ctx} {ending}")[len(tokenizer.tokenize(task.ctx.rstrip())) :]
+            for ending in task.endings
+        ]
+        sequences = [[*context, *ending][-self._context :] for ending in endings]
+        ids, mask = self._padded(sequences, on_left=False)
+        with self._torch.no_grad():
+            logits = self._model(input_ids=ids, attention_mask=mask).logits[:, :-1].float()
+        scores = logits.log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0].tolist()
+        return [
+            sum(row[: len(whole) - 1][-len(ending) :])
+            for row, whole, ending in zip(scores, sequences, endings, strict=True)
+        ]
+
+    def _prompt(self, task: Infill) -> tuple[Prompt, bool]:
+        """Too long a task loses the start of its prefix and the end of its suffix."""
+        room, prefix, suffix = self._context - self._generation.max_new_tokens, task.prompt, task.suffix
+        block = fim_block(self._tokenizer, self._generation.format)
+        while (
+            len(
+                (prompt := build_prompt(self._tokenizer, prefix, suffix, fim=block, layout=self._generation.layout)).ids
+            )
+            > room
+        ):
+            if not prefix and not suffix:
+                raise FIMError(f"{self._name} has a context of {self._context} tokens. Lower --max-new-tokens.")
+            if len(prefix) > len(suffix):
+                prefix = prefix[len(prefix) // 8 + 1 :]
+            else:
+                suffix = suffix[: len(suffix) * 7 // 8]
+        return prompt, (prefix, suffix) != (task.prompt, task.suffix)
+
+    def _padded(self, sequences: Sequence[Sequence[Any]], on_left: bool) -> tuple[Any, Any]:
+        width = max(map(len, sequences))
+        ids, mask = self._torch.zeros((2, len(sequences), width), dtype=self._torch.long)
+        for row, sequence in enumerate(sequences):
+            place = slice(width - len(sequence), width) if on_left else slice(len(sequence))
+            ids[row, place], mask[row, place] = self._torch.tensor(sequence), 1
+        return ids.to(self._model.device), mask.to(self._model.device)
+
+    @cached_property
+    def _model(self) -> Any:
+        on_gpu = self._torch.cuda.is_available()
+        model = self._load(
+            self._transformers.AutoModelForCausalLM, torch_dtype="auto" if on_gpu else self._torch.float32
+        )
+        return model.to("cuda" if on_gpu else "cpu").eval()
+
+    def _load(self, kind: Any, **options: Any) -> Any:
+        try:
+            return kind.from_pretrained(self._name, trust_remote_code=False, **options)
+        except (OSError, ValueError) as error:
+            raise FIMError(
+                f"{self._name} does not load as a Hugging Face causal language model: {str(error).splitlines()[0]}"
+            ) from None

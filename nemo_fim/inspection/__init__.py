@@ -1,0 +1,1 @@
+"""Shows and audits the samples that a dataset serves."""

@@ -1,0 +1,59 @@
+"""A sample as labelled stretches of text, for the terminal and the page."""
+
+import re
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from nemo_fim.corpus.catalog import catalog_entry, has_catalog
+from nemo_fim.inspection.reading import Served
+from nemo_fim.tokenizer.codec import Codec
+
+# Control characters could drive a terminal, and direction marks could reorder what is shown.
+_INVISIBLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def visible(text: str) -> str:
+    return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def view(index: int, served: Served, codec: Codec, sources: list[str], breaches: list[str]) -> dict[str, Any]:
+    """Each piece is a list of stretches in training order, with a role and whether it has loss."""
+    pieces = []
+    starts = [0, *(segment.start for segment in served.segments[1:]), served.length]
+    for segment, start, stop in zip(served.segments, starts, starts[1:], strict=False):
+        roles = np.full(stop - start, "plain", dtype=object)
+        if segment.is_example:
+            roles[segment.start - start : segment.stop - start] = "sentinel" if segment.parts else "broken"
+            roles[segment.stop - start :] = "end"
+        for name, part in segment.parts.items():
+            roles[part.start - start : part.stop - start] = "plain" if name == "lead" else name
+        stretches = _stretches(served, start, roles, codec)
+        pieces.append(
+            {"layout": segment.layout, "span": segment.span if segment.layout else None, "stretches": stretches}
+        )
+    padding = len(served.ids) - served.length
+    return {"index": index, "sources": sources, "breaches": sorted(set(breaches)), "padding": padding, "pieces": pieces}
+
+
+def source_names(path: str | None, sequences: list[int]) -> list[str]:
+    if path is None or not has_catalog(path):
+        return [f"document {sequence}" for sequence in sequences]
+    entries = (catalog_entry(path, sequence)["files"] for sequence in sequences)
+    return [files[0]["name"] + (f" and {len(files) - 1} more" if len(files) > 1 else "") for files in entries]
+
+
+def _stretches(served: Served, start: int, roles: Any, codec: Codec) -> list[dict[str, Any]]:
+    trained = served.trained[start : start + len(roles)].copy()
+    if start == 0 and len(trained) > 1 and roles[0] == roles[1]:
+        trained[0] = trained[1]  # nothing predicts a sample's first token, which is not worth a row of its own
+    edges = [0, *(np.flatnonzero((roles[1:] != roles[:-1]) | (trained[1:] != trained[:-1])) + 1).tolist(), len(roles)]
+    return [
+        {
+            "role": roles[low],
+            "trained": bool(trained[low]),
+            "text": codec.tokenizer.detokenize(served.ids[start + low : start + high].tolist()),
+        }
+        for low, high in pairwise(edges)
+    ]

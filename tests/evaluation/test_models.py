@@ -1,0 +1,183 @@
+import json
+import re
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from nemo_fim import build_prompt, load_tokenizer
+from nemo_fim.corpus.sources import network
+from nemo_fim.evaluation.held_out import cut_tasks
+from nemo_fim.tokenizer.saving import save_tokenizer
+from tests.evaluation.conftest import infill_rows
+from tests.support.code import library_files
+from tests.support.preparing import prepare, write_files
+
+CHOICES = [
+    {"ctx": "The cat", "endings": ["sat.", "sat down on the mat.", "x", "ran"], "label": "1"},
+    {"ctx": "Then it", "endings": ["go", "slept for the day.", "ate", "left"], "label": 0},
+]
+
+
+def save_model(folder, steps):
+    """A real model that is trained for `steps` to answer "x + 1" and stop."""
+    torch.manual_seed(0)
+    tokenizer = load_tokenizer("bytes")
+    no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    model = transformers.GPTBigCodeForCausalLM(transformers.GPTBigCodeConfig(266, 64, 32, 1, 2, **no_dropout))
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    for step in range(steps):
+        prompt = build_prompt(tokenizer, infill_rows(12)[step % 12]["prompt"], "\n").ids
+        ids = torch.tensor([[*prompt, *b"x + 1", tokenizer.token_id("<file_sep>"), *b"junk"]])
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder)
+    save_tokenizer(tokenizer, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return [save_model(tmp_path_factory.mktemp("model"), steps) for steps in (0, 250)]
+
+
+def saved(report):
+    return {row.pop("task_id"): row for row in map(json.loads, Path(report["completions"]).read_text().splitlines())}
+
+
+def test_a_trained_model_beats_its_baseline(evaluate, rows_file, models):
+    arguments = ("--model", models[1], "--baseline", models[0], "--max-new-tokens=12", "--execute")
+    report = evaluate(rows_file("t.jsonl", infill_rows(12)), *arguments)
+    assert [report[key] for key in ("exact_match", "edit_similarity", "stop_rate", "pass_at_1")] == [1, 1, 1, 1]
+    assert report["baseline"]["exact_match"] == 0
+    assert report["comparison"]["exact_match"]["beyond_noise"]
+
+
+def test_batches_do_not_change_completions_and_long_prompts_are_shortened(evaluate, rows_file, models, tmp_path):
+    tasks = rows_file(
+        "t.jsonl", [row | {"prompt": row["prompt"][n:] * (1 + n // 6 * 9)} for n, row in enumerate(infill_rows(8))]
+    )
+    arguments = ("--model", models[1], "--max-new-tokens=12")
+    together = evaluate(tasks, *arguments, "--batch-size=8")
+    rows = saved(together)
+    shutil.rmtree(tmp_path / "saved")
+    assert saved(evaluate(tasks, *arguments, "--batch-size=1")) == rows
+    assert together["shortened"] == 2
+
+
+def test_a_model_saved_again_in_place_is_run_again(evaluate, rows_file, models, tmp_path):
+    tasks, arguments = rows_file("t.jsonl", infill_rows(2)), ("--model", tmp_path / "model", "--max-new-tokens=12")
+    for expected, model in enumerate(models):
+        shutil.copytree(model, tmp_path / "model", dirs_exist_ok=True)
+        assert evaluate(tasks, *arguments)["exact_match"] == expected
+
+
+def test_hellaswag_scores_the_endings_tokens_alone(evaluate, rows_file, models):
+    report = evaluate(rows_file("t.jsonl", CHOICES), "--model", models[1])
+    model = transformers.AutoModelForCausalLM.from_pretrained(models[1])
+    for number, task in enumerate(CHOICES):
+        for ending, score in zip(task["endings"], saved(report)[str(number)]["log_likelihoods"], strict=True):
+            ids = torch.tensor([[*f"{task['ctx']} {ending}".encode()]])
+            labels = ids.clone()
+            labels[0, : len(task["ctx"])] = -100
+            assert score == pytest.approx(-model(ids, labels=labels).loss.item() * (len(ending) + 1), rel=1e-4)
+
+
+def test_models_that_cannot_be_scored(evaluate, rows_file, models, kit, tmp_path):
+    tasks = rows_file("t.jsonl", infill_rows(1))
+    assert "does not load as a Hugging Face" in evaluate(tasks, "--model", tmp_path, status=2)
+    assert "Lower --max-new-tokens" in evaluate(tasks, "--model", models[0], status=2)
+    assert "Name its own with --format" in evaluate(tasks, "--model", models[0], "--tokenizer", kit.path, status=2)
+
+
+class Completions(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        status = self.server.statuses.pop(0) if self.server.statuses else 200
+        prompts = [request["prompt"]] if isinstance(request["prompt"], str) else request["prompt"]
+        if status == 200:
+            self.server.seen.append((self.path, self.headers.get("Authorization"), request))
+        choices = [{"index": index, **self.choice(prompt, request)} for index, prompt in enumerate(prompts)]
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps({"choices": choices[::-1]}).encode())
+
+    def choice(self, prompt, request):
+        if request.get("echo"):  # every word costs 1
+            words = list(re.finditer(r" ?\S+", prompt + " more"))
+            scores = [None] + [-1.0] * (len(words) - 1)
+            return {"text": "", "logprobs": {"text_offset": [word.start() for word in words], "token_logprobs": scores}}
+        return {"text": "x + 1" + " + 1" * ("# 0" in prompt), "finish_reason": "length" if "# 0" in prompt else "stop"}
+
+
+@pytest.fixture
+def endpoint(monkeypatch):
+    monkeypatch.setattr(network, "_FIRST_WAIT", 0.01)
+    monkeypatch.setenv("OPENAI_API_KEY", "key-for-this-test")
+    with HTTPServer(("127.0.0.1", 0), Completions) as server:
+        server.statuses, server.seen, server.url = [], [], f"http://127.0.0.1:{server.server_port}/v1"
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_an_endpoint_is_retried_and_resumed(evaluate, rows_file, endpoint, tmp_path):
+    arguments = (rows_file("t.jsonl", infill_rows(8)), "--model", endpoint.url, "--batch-size=2", "--served-name=mine")
+    endpoint.statuses = [200, 503, 200, 401]
+    assert "Set OPENAI_API_KEY" in evaluate(*arguments, status=2)
+    with next((tmp_path / "saved").iterdir()).open("a") as partial:
+        partial.write('{"task_id": "t7", "compl')
+    report = evaluate(*arguments)
+    assert (report["exact_match"], report["stop_rate"], saved(report)["t0"]["stopped"]) == (7 / 8, 7 / 8, False)
+    path, key, request = endpoint.seen[0]
+    assert (len(endpoint.seen), path, key, request["model"]) == (
+        4,
+        "/v1/completions",
+        "Bearer key-for-this-test",
+        "mine",
+    )
+    assert request["prompt"][0] == "<fim_prefix>def f(x):  # 0\n    return <fim_suffix>\n<fim_middle>"
+    evaluate(*arguments)  # another model may be behind the address by now
+    assert len(endpoint.seen) == 8
+
+
+def test_an_endpoint_takes_other_formats_and_ids(evaluate, rows_file, endpoint, kit):
+    tasks = rows_file("t.jsonl", infill_rows(2))
+    evaluate(tasks, "--model", endpoint.url, "--format=codestral")
+    evaluate(tasks, "--model", endpoint.url, "--format=codestral", "--tokenizer", kit.path)
+    text, ids = (request["prompt"][0] for *_, request in endpoint.seen)
+    assert (text, kit.text(ids)) == ("[SUFFIX]\n[PREFIX]def f(x):  # 0\n    return ", f"<s>{text}")
+
+
+def test_hellaswag_at_an_endpoint(evaluate, rows_file, endpoint):
+    report = evaluate(rows_file("t.jsonl", CHOICES), "--model", endpoint.url)
+    assert saved(report)["0"]["log_likelihoods"] == [-1, -5, -1, -1]
+    assert (report["accuracy"], report["normalized_accuracy"]) == (0.5, 0)
+
+
+@pytest.mark.parametrize(("kind", "format"), [("starcoder", "starcoder"), ("qwen", "qwen"), ("llama2", "codellama")])
+def test_tasks_are_cut_from_validation_files_alone(kits, evaluate, rows_file, tmp_path, kind, format):
+    texts = [text for text in library_files() if len(text) < 9000 and text.isascii()][:30]
+    source = write_files(
+        tmp_path / "project", {f"{'held' if n < 9 else 'seen'}/f{n}.py": text for n, text in enumerate(texts)}
+    )
+    folder = prepare(tmp_path / "data", source, "--valid-path=held/", "--format", format, tokenizer=kits(kind).path).out
+    for spans in ("character", "cursor", "syntax", "line"):
+        tasks = cut_tasks(folder, spans, 60, seed=0)
+        assert len(set(tasks)) == 60
+        for task in tasks:
+            assert any((task.prompt + task.canonical_solution + task.suffix).lstrip("\n") in text for text in texts[:9])
+    assert all(task.canonical_solution.endswith("\n") for task in tasks)
+    completions = rows_file(
+        "c.jsonl", [{"task_id": task.task_id, "completion": task.canonical_solution} for task in tasks]
+    )
+    assert evaluate(folder, "--completions", completions, "--limit=60")["exact_match"] == 1
+    assert evaluate(tmp_path / "saved" / "held-out-tasks.jsonl", "--completions", completions)["exact_match"] == 1
