@@ -1,6 +1,7 @@
 """CPU time per sample, beside NeMo's class and the plain GPTDataset. docs/benchmarks.md has the method."""
 
 import argparse
+import gc
 import multiprocessing
 import pickle
 import re
@@ -69,6 +70,8 @@ def build(kind: str, prefix: str, length: int, tokenizer: Any) -> Any:
 
 def microseconds(datasets: dict[str, Any]) -> dict[str, float]:
     """The datasets take turns, so that a slow moment falls on all. No sample is read twice."""
+    gc.collect()
+    gc.freeze()  # a full collection of NeMo's modules would land on whichever dataset was being timed
     totals = dict.fromkeys(datasets, 0.0)
     for turn in range(-WARM_UP // ROUND, ROUNDS):
         for name, dataset in datasets.items():

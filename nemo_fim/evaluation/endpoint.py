@@ -33,7 +33,7 @@ class Endpoint:
             f"{base}/completions" if base.count("/") > 2 or url.endswith("/completions") else f"{base}/v1/completions"
         )
         self._generation = generation
-        self.identity = (self._url, generation)
+        self.identity: object = (self._url, generation)
         self._tokenizer = load_tokenizer(generation.tokenizer or BUILT_IN)
         self._block: dict[str, Any] | None = None
         if generation.tokenizer is None:

@@ -24,7 +24,7 @@ class LocalModel:
         self._context = getattr(self._config, "max_position_embeddings", None) or 1 << 30
         files = sorted(path for path in Path(name).glob("*") if path.is_file())
         stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_ctime_ns) for path in files]
-        self.identity = (name, stamps, self._config._commit_hash, self._tokenizer.fingerprint, generation)
+        self.identity: object = (name, stamps, self._config._commit_hash, self._tokenizer.fingerprint, generation)
 
     def complete(self, tasks: Sequence[Infill]) -> list[Answer]:
         prompts, shortened = zip(*map(self._prompt, tasks), strict=True)

@@ -28,6 +28,7 @@ BREACHES = {
     "other_tokenizer": "documents have ids that this tokenizer would not write. Use the corpus's own tokenizer",
 }
 SOURCE_ORDER = ("lead", "prefix", "middle", JOINED, "suffix")
+_NEAR_A_CUT = 100
 _ROOM_TO_SPARE = 24
 """A piece with fewer tokens of room than this may stay plain, so it says nothing about the rate."""
 
@@ -128,7 +129,7 @@ class Checker:
         if not served.trained[middle.start : segment.stop + 1].all():
             yield "untrained_end"
         parts = (served.ids[part] for name, part in segment.parts.items() if name != JOINED)
-        if any(self.is_own_encoding(ids) is False for ids in parts):
+        if any(self.is_own_encoding(ids) is False for part in parts for ids in self._near_cuts(part)):
             yield "inexact_ids"
         if opening and opening.has_header and (piece.start + piece.shift - piece.origin, 0) < opening.code:
             before_cut = (
@@ -136,6 +137,17 @@ class Checker:
             )
             if not any(self.codec.newline_counts[ids].any() for ids in before_cut):
                 yield "header_cut"
+
+    def _near_cuts(self, ids: NDArray[Any]) -> list[NDArray[Any]]:
+        """A long part's two ends, up to a seam. What lies between is only compared with the stored text."""
+        seams, tails, heads = self.codec.seams, self.codec.tails, self.codec.heads
+        if len(ids) < 3 * _NEAR_A_CUT or not self.codec.can_splice:
+            return [ids]
+        inner = range(_NEAR_A_CUT, len(ids) - _NEAR_A_CUT)
+        low, high = (
+            next((at for at in way if seams[tails[ids[at - 1]] + heads[ids[at]]]), 0) for way in (inner, inner[::-1])
+        )
+        return [ids[:low], ids[high:]]
 
     def _is_eligible(self, piece: Piece, opening: Opening, room: int) -> bool:
         header = max(opening.code[0] + piece.origin - piece.shift - piece.start, 0)

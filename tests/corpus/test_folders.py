@@ -121,12 +121,22 @@ def test_an_output_inside_its_source_is_not_read_again(source):
 
 def test_row_files_are_rows_in_a_data_folder_and_text_among_code(source, out):
     tables = {"train-0.jsonl": content_rows(numbered(3)), "validation-0.jsonl": content_rows(numbered(2, 3))}
-    write_files(source, tables | {"README.md": "About\n"})
+    write_files(source, tables | {"README.md": "About\n", "info.json": "{}", "test.jsonl": content_rows(["unseen"])})
     prepared = prepare(out, source)
     assert (prepared.texts("train"), prepared.texts("valid")) == (numbered(3), numbered(2, 3))
-    assert prepared.report["skipped"] == {"not_rows": 1}
+    assert prepared.report["skipped"] == {"not_rows": 2, "test_split": 1}
+    assert sorted(prepare(out, source, "--exclude=validation-*").texts()) == numbered(3)
     write_files(source, distinct("load.py"))
-    assert prepare(out, source).paths() == ["README.md", "load.py", *tables]
+    assert prepare(out, source).paths() == ["README.md", "info.json", "load.py", "test.jsonl", *tables]
+
+
+def test_a_folder_of_json_is_rows_only_if_it_has_text_fields(source, out):
+    assert prepare(out, write_files(source, {"a.json": '{"type": 1}', "b.json": "[1, 2]"})).paths() == [
+        "a.json",
+        "b.json",
+    ]
+    write_files(source, {"a.json": '[{"content": "a"}]', "b.json": '[{"content": "b"}]'})
+    assert sorted(prepare(out, source).texts()) == ["a", "b"]
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def test_the_verdict_comes_first_and_examples_can_be_browsed_in_both_orders(open
     def roles():
         return (
             page.locator("article:visible pre:visible")
-            .first.locator("span")
+            .first.locator("> span")
             .evaluate_all("all => all.map(e => e.classList[0])")
         )
 
@@ -49,6 +49,13 @@ def test_the_verdict_comes_first_and_examples_can_be_browsed_in_both_orders(open
     assert page.inner_text("article:visible") != first
     page.keyboard.press("ArrowLeft")
     assert page.inner_text("article:visible") == first
+
+    page.locator("select").select_option(
+        index=page.evaluate("articles.findIndex(a => a.querySelector('.source .fold'))")
+    )
+    lines = page.inner_text("article:visible").count("\n")
+    page.locator(".fold:visible").first.click()
+    assert page.inner_text("article:visible").count("\n") > lines
 
     page.set_viewport_size({"width": 375, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 375

@@ -2,6 +2,7 @@
 
 import glob
 import itertools
+import logging
 import os
 import posixpath
 import re
@@ -14,14 +15,18 @@ from nemo_fim.corpus.sources.files import Entry, file_shards
 from nemo_fim.corpus.sources.folders import stamped, walk
 from nemo_fim.corpus.sources.hub import hub_shards
 from nemo_fim.corpus.sources.network import filesystem, is_remote, retried, shown
+from nemo_fim.corpus.sources.paths import patterns
 from nemo_fim.corpus.sources.records import Record, Shard, SourceOptions
-from nemo_fim.corpus.sources.rows import row_shards
+from nemo_fim.corpus.sources.rows import has_text_rows, row_shards
 from nemo_fim.corpus.sources.tables import is_table
 from nemo_fim.errors import FIMError, nearest
+
+logger = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"(?:hf:|hf://datasets/)([\w.-]+(?:/[\w.-]+)?)/?")
 _VALIDATION_FILE = re.compile(r"(^|[/._-])(validation|valid|val)([/._-]|$)")
 _TRAINING_FILE = re.compile(r"(^|[/._-])train([/._-]|$)")
+_TEST_FILE = re.compile(r"(^|[/._-])test([/._-]|$)")
 _VERSION_KEYS = ("size", "ETag", "etag", "blob_id", "mtime", "LastModified", "updated", "created")
 
 
@@ -75,26 +80,45 @@ def _looks_like_a_hub_name(source: str) -> bool:
 
 
 def _shards(entries: list[Entry], options: SourceOptions, split: str | None, is_many: bool) -> list[Shard]:
+    tables = _tables_among(entries, options) if is_many else [entry for entry in entries if is_table(entry.url)]
+    if not tables:
+        return list(file_shards(entries, options, split))
+    has_training, has_validation = (
+        any(kind.search(entry.within_source) for entry in tables) for kind in (_TRAINING_FILE, _VALIDATION_FILE)
+    )
+    table_urls, unread = {entry.url for entry in tables}, []
+    shards: list[Shard] = []
+    for entry in entries:
+        name = entry.within_source
+        if entry.url not in table_urls:
+            unread.append(entry._replace(skipped="not_rows"))
+        elif patterns(options.exclude).match_file(name):
+            unread.append(entry._replace(skipped="excluded"))
+        elif has_training and _TEST_FILE.search(name) and not _TRAINING_FILE.search(name):
+            unread.append(entry._replace(skipped="test_split"))
+        else:
+            own = (
+                ("valid" if _VALIDATION_FILE.search(name) else split or "train")
+                if has_training and has_validation
+                else split
+            )
+            entry = entry if entry.stamp else stamped(entry)
+            shards += row_shards(entry.url, name, entry.stamp, entry.size, own)
+    return [*file_shards(unread, options, split), *shards]
+
+
+def _tables_among(entries: list[Entry], options: SourceOptions) -> list[Entry]:
     """Among code, a .jsonl file is a fixture. With no code beside it, it holds the rows."""
     present = [entry for entry in entries if entry.skipped != "not_a_file" and not entry.within_source.startswith(".")]
     tables = [entry for entry in present if is_table(entry.url)]
-    if is_many and any(not entry.path.endswith(".json") for entry in tables):
-        tables = [entry for entry in tables if not entry.path.endswith(".json")]  # dataset_info.json and the like
-    if not tables or any(language_of(entry.path) not in NOT_CODE for entry in present if not entry.skipped):
-        return list(file_shards(entries, options, split))
-    has_own_splits = all(
-        any(kind.search(entry.within_source) for entry in tables) for kind in (_TRAINING_FILE, _VALIDATION_FILE)
-    )
-    shards: list[Shard] = list(
-        file_shards((e._replace(skipped="not_rows") for e in entries if not is_table(e.url)), options, split)
-    )
-    for entry in tables:
-        own = None if not has_own_splits else "valid" if _VALIDATION_FILE.search(entry.within_source) else "train"
-        entry = entry if entry.stamp else stamped(entry)
-        shards += row_shards(
-            entry.url, entry.within_source, entry.stamp, entry.size, own if own == "valid" else split or own
-        )
-    return shards
+    certain = [entry for entry in tables if not entry.path.endswith(".json")]  # not dataset_info.json and the like
+    if any(language_of(entry.path) not in NOT_CODE for entry in present if not entry.skipped):
+        if sum(entry.size for entry in certain) > sum(entry.size for entry in present) / 2:
+            logger.warning(
+                "%s lies among code, so it is not read as rows. Name it as a source for that.", certain[0].path
+            )
+        return []
+    return certain or (tables if tables and has_text_rows(tables[0].url, options) else [])
 
 
 def _local_entries(path: Path, options: SourceOptions) -> list[Entry]:

@@ -55,6 +55,15 @@ def row_shards(url: str, name: str, stamp: str, size: int, split: str | None) ->
     return [RowShard(url, name, stamp, size // len(parts), split, part) for part in parts]
 
 
+def has_text_rows(url: str, options: SourceOptions) -> bool:
+    """Tells a .json file of rows from any other JSON."""
+    try:
+        row = next((row for _number, row in retrying(url, options.retries, lambda: read_rows(url)) if row), {})
+    except FIMError:
+        return False
+    return any(isinstance(row.get(field), str) for field in (options.text_field or "", *TEXT_FIELDS))
+
+
 def local_stamp(status: os.stat_result) -> str:
     """The time of change, unlike that of modification, cannot be set back."""
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

@@ -1,5 +1,6 @@
 """The Hydra callbacks behind `+fim=NAME` and `+platform=cpu`."""
 
+import functools
 import sys
 import traceback
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from nemo_fim.errors import USER_ERROR_STATUS, FIMError
-from nemo_fim.hosts.nemo.preflight import check_job
+from nemo_fim.hosts.nemo.preflight import check_job, untried_versions
 
 
 class UseFIMDataset(Callback):
@@ -31,11 +32,19 @@ class UseCPU(Callback):
 def install(config: DictConfig, dataset: bool) -> None:
     """Check the job, which is quick, and only then import NeMo and patch it."""
     check_job(config)
+    _warn_about_versions()
     from nemo_fim.hosts.nemo import patches
 
     patches.mend_trainer()
     if dataset:
         patches.use_fim_dataset()
+
+
+@functools.cache
+def _warn_about_versions() -> None:
+    """Before the import, which is where an untried version is likeliest to fail."""
+    for caution in untried_versions():
+        print(f"nemo-fim: warning: {caution}", file=sys.stderr)
 
 
 @contextmanager

@@ -32,7 +32,7 @@ def complete(config: DictConfig) -> None:
     with read_write(config), open_dict(config):
         data = config.model.data
         _refuse_stray_keys(config)
-        if config.get("data") is not None:
+        if isinstance(config.get("data"), str | int | ListConfig):
             _use_prepared(config)
         data.allow_changed_resume = data.get("allow_changed_resume", False)
         block = data.fim = _without_missing(data.get("fim") or {})  # NeMo refuses any "???", used or not

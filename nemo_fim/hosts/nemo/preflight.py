@@ -27,8 +27,7 @@ def check_job(config: DictConfig) -> None:
     check_layout(config, _world_size(config.trainer, on_cpu))
 
 
-def cautions(model: DictConfig) -> Iterator[str]:
-    """Settings that run, but perhaps not as the user thinks."""
+def untried_versions() -> Iterator[str]:
     for package, tried in TRIED_VERSIONS.items():
         try:
             found = version(package)
@@ -36,6 +35,10 @@ def cautions(model: DictConfig) -> Iterator[str]:
             found = "of an unknown version"
         if found != tried:
             yield f"{package} {found} has not been tried with nemo-fim, which is tested on {tried}."
+
+
+def cautions(model: DictConfig) -> Iterator[str]:
+    """Settings that run, but perhaps not as the user thinks."""
     if not uses_fim(model):
         return
     data, settings = model.data, fim_settings(model)
