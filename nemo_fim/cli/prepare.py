@@ -160,7 +160,12 @@ def describe(report: dict[str, Any]) -> str:
             "Train with that copy; a pretrained model has not learnt these tokens."
         )
     return "\n".join(
-        [*lines, "", "Try it on a tiny model, then name a real size such as starcoder_1b:", report["train_command"]]
+        [
+            *lines,
+            "",
+            "Try it on a tiny model. For a real run, name a size such as starcoder_1b and set trainer.max_steps.",
+            report["train_command"],
+        ]
     )
 
 

@@ -1,5 +1,6 @@
 """megatron-core's dataset config, with NeMo's `fim:` block."""
 
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,8 @@ from nemo_fim.fim.settings import Settings, parse_settings
 from nemo_fim.fim.vocabulary import Vocabulary, bind
 from nemo_fim.tokenizer.adapter import Tokenizer
 from nemo_fim.tokenizer.wrappers import adapt
+
+logger = logging.getLogger(__name__)
 
 _OFF_BY_DEFAULT = {"reset_position_ids": False, "reset_attention_mask": False, "eod_mask_loss": False}
 
@@ -31,8 +34,13 @@ class GPTFIMDatasetConfig(GPTDatasetConfig):
             raise FIMError("tokenizer is missing. Pass NeMo's, Megatron's, or nemo_fim.load_tokenizer(\"bytes\").")
         super().__init__(**_OFF_BY_DEFAULT | gpt_dataset_config_fields)
         self._check_members()
-        for settings in (self._settings, *dict(self._settings.members).values()):
+        for settings in self._settings.with_members():
             self._vocabulary(settings)
+        if any(settings.rate and not settings.uses("character") for settings in self._settings.with_members()):
+            logger.warning(
+                "fim.spans has no character spans. A model trained on line cuts alone scored 0.015 on random spans, "
+                "against 0.321 with character cuts (Bavarian et al., 2022). Mix some in: {character: 0.1, ...}."
+            )
 
     def _settings_for(self, dataset_path: str | None) -> Settings:
         """Those of the member with the longest matching path, else the block's own."""

@@ -26,6 +26,7 @@ from nemo_fim.fim.syntax import NodeSource
 from nemo_fim.fim.transform import Transform
 
 _INDICES = ("document_index", "sample_index", "shuffle_index")
+_ABSURD_EPOCHS, _LARGE_INDEX = 1000, 1 << 27
 
 
 class GPTFIMDataset(GPTDataset):
@@ -42,11 +43,7 @@ class GPTFIMDataset(GPTDataset):
     ) -> None:
         if not isinstance(config, GPTFIMDatasetConfig):
             raise FIMError(f"{type(self).__name__} needs nemo_fim.GPTFIMDatasetConfig, not {type(config)}.")
-        if not indexed_dataset.sequence_lengths[indexed_indices].any():  # GPTDataset would loop for ever
-            raise FIMError(
-                f"The {index_split.name} split of {dataset_path} is empty: split {config.split!r} gives it none of "
-                f"{len(indexed_dataset)} documents. Give it a larger share of splits_string, or 0 if it is not needed."
-            )
+        _check_size(indexed_dataset.sequence_lengths[indexed_indices], dataset_path, num_samples, index_split, config)
         settings = config._settings_for(dataset_path)
         if index_split != Split.train:
             settings = settings.for_validation()
@@ -131,6 +128,21 @@ class GPTFIMDataset(GPTDataset):
         if all(self._index_files):
             for name, path in zip(_INDICES, self._index_files, strict=True):
                 setattr(self, name, np.asarray(np.load(str(path), mmap_mode="r")))
+
+
+def _check_size(lengths: NDArray[Any], path: str | None, samples: int | None, split: Split, config: Any) -> None:
+    """GPTDataset would loop for ever on an empty split, and fill the memory with the epochs of a tiny one."""
+    if not (tokens := int(lengths.sum(dtype=np.int64))):
+        raise FIMError(
+            f"The {split.name} split of {path} is empty: split {config.split!r} gives it no documents. "
+            "Give it a larger share of splits_string, or 0 if it is not needed."
+        )
+    epochs = (samples or 0) * config.sequence_length // tokens
+    if epochs > _ABSURD_EPOCHS and epochs * len(lengths) > _LARGE_INDEX:
+        raise FIMError(
+            f"{samples:,} samples of {config.sequence_length:,} tokens are {epochs:,} epochs of the {split.name} split "
+            f"of {path}, which has {tokens:,} tokens. Lower trainer.max_steps."
+        )
 
 
 def _identifiers(value: Any) -> Any:

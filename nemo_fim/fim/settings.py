@@ -1,7 +1,6 @@
 """The `fim:` block, checked and with every default filled in."""
 
 import json
-import logging
 import math
 import shlex
 from collections.abc import Mapping, Sequence
@@ -10,8 +9,6 @@ from typing import Any
 
 from nemo_fim.errors import FIMError, nearest
 from nemo_fim.fim.formats import DEFAULT_FORMAT, FORMATS, Format
-
-logger = logging.getLogger(__name__)
 
 SPAN_KINDS = ("character", "line", "cursor", "syntax")
 LANGUAGES = ("python", "javascript", "typescript", "tsx", "java", "go", "rust", "c", "cpp")
@@ -44,6 +41,9 @@ class Settings:
     members: tuple[tuple[str, "Settings"], ...] = ()
     """Data paths that have settings of their own."""
 
+    def with_members(self) -> tuple["Settings", ...]:
+        return (self, *(own for _path, own in self.members))
+
     def for_validation(self) -> "Settings":
         return self if self.validation_rate is None else replace(self, rate=self.validation_rate)
 
@@ -72,14 +72,7 @@ def parse_settings(block: Any, where: str = "fim") -> Settings:
     members = tuple(
         _member(given, member, f"{where}.members[{index}]") for index, member in enumerate(given.get("members") or ())
     )
-    settings = replace(_parse(given, where), members=members)
-    if not all(each.uses("character") or each.rate == 0 for each in (settings, *dict(members).values())):
-        logger.warning(
-            "%s.spans has no character spans. A model trained on line cuts alone scored 0.015 on random spans, "
-            "against 0.321 with character cuts (Bavarian et al., 2022). Mix some in: {character: 0.1, ...}.",
-            where,
-        )
-    return settings
+    return replace(_parse(given, where), members=members)
 
 
 def _parse(given: dict[str, Any], where: str) -> Settings:

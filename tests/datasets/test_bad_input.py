@@ -61,3 +61,15 @@ def test_an_id_that_the_sampled_check_misses_stops_the_read(kit, tmp_path, monke
 def test_an_empty_split_stops_instead_of_hanging(kit, prefix):
     with pytest.raises(FIMError, match=r"valid split .* is empty.*splits_string"):
         build(prefix, kit.tokenizer, {}, (5, 5, 5), split="9998,1,1")
+
+
+def test_spans_without_characters_are_warned_about(kit, prefix, caplog):
+    build(prefix, kit.tokenizer, {"spans": {"line": 9, "character": 1}})
+    assert "random spans" not in caplog.text
+    build(prefix, kit.tokenizer, {"spans": "line"})
+    assert caplog.text.count("0.015 on random spans") == 1
+
+
+def test_a_pretraining_length_on_a_small_corpus_stops_instead_of_filling_memory(kit, prefix):
+    with pytest.raises(FIMError, match=r"epochs.*Lower trainer\.max_steps"):
+        build(prefix, kit.tokenizer, {}, (250_000 * 512, 0, 0), sequence_length=8192)

@@ -84,10 +84,3 @@ def test_the_overrides_that_an_error_names_mend_nemos_block(kit, name):
     mended, named = parse_settings(config.model.data.fim), parse_settings({"format": name, "rate": 0.5})
     assert mended.describe() == named.describe()
     assert bind(mended, kit.tokenizer).sentinels["P"] == kit.id(FORMATS[name].prefix)
-
-
-def test_spans_without_characters_are_warned_about(caplog):
-    parse_settings({"spans": {"line": 9, "character": 1}})
-    assert not caplog.text
-    parse_settings({"spans": "line"})
-    assert "0.015 on random spans" in caplog.text

@@ -84,7 +84,9 @@ def test_a_key_of_the_block_can_be_set_with_or_without_a_plus():
 
 def test_settings_that_do_nothing_and_untried_versions_are_warned_about(monkeypatch):
     assert not list(preflight.cautions(completed(composed()).model))
+    assert not list(preflight.untried_versions())
     monkeypatch.setitem(preflight.TRIED_VERSIONS, "nemo-toolkit", "2.3.0")
+    assert "nemo-toolkit 2.4.1 has not been tried" in next(preflight.untried_versions())
     changes = (
         "model.data.reset_attention_mask=true",
         "model.data.reset_position_ids=true",
@@ -92,7 +94,6 @@ def test_settings_that_do_nothing_and_untried_versions_are_warned_about(monkeypa
     )
     text = " ".join(preflight.cautions(completed(composed(*changes, name="starcoder2_3b")).model))
     for caution in (
-        "2.4.1 has not been tried",
         "reset_attention_mask does nothing",
         "with RoPE",
         "Context parallelism",

@@ -48,7 +48,7 @@ def cautions(model: DictConfig) -> Iterator[str]:
         yield "reset_position_ids does nothing with RoPE, which takes no position ids."
     if model.get("context_parallel_size", 1) > 1:
         yield "Context parallelism has not been tried with nemo-fim."
-    if any(each.loss == "middle" for each in (settings, *dict(settings.members).values())):
+    if any(each.loss == "middle" for each in settings.with_members()):
         yield (
             "With loss: middle, samples differ in their trained tokens, and NeMo averages per micro-batch: "
             "one with ten trained tokens weighs as much as a full one. A larger micro_batch_size evens this out."
