@@ -9,17 +9,31 @@ from nemo_fim.version import __version__ as __version__
 if TYPE_CHECKING:
     from nemo_fim.datasets.config import GPTFIMDatasetConfig
     from nemo_fim.datasets.gpt import GPTFIMDataset
+    from nemo_fim.datasets.instructions import InstructionDataset, PaddingCollator, PipelineCollator
     from nemo_fim.datasets.mock import MockGPTFIMDataset
     from nemo_fim.fim.prompt import build_prompt
     from nemo_fim.tokenizer.loading import load_tokenizer
 
-__all__ = ["FIMError", "GPTFIMDataset", "GPTFIMDatasetConfig", "MockGPTFIMDataset", "build_prompt", "load_tokenizer"]
+__all__ = [
+    "FIMError",
+    "GPTFIMDataset",
+    "GPTFIMDatasetConfig",
+    "InstructionDataset",
+    "MockGPTFIMDataset",
+    "PaddingCollator",
+    "PipelineCollator",
+    "build_prompt",
+    "load_tokenizer",
+]
 
 # Hydra imports this package in every program of the environment, so names load on first use.
 _HOMES = {
     "GPTFIMDataset": "datasets.gpt",
     "GPTFIMDatasetConfig": "datasets.config",
+    "InstructionDataset": "datasets.instructions",
     "MockGPTFIMDataset": "datasets.mock",
+    "PaddingCollator": "datasets.instructions",
+    "PipelineCollator": "datasets.instructions",
     "build_prompt": "fim.prompt",
     "load_tokenizer": "tokenizer.loading",
 }

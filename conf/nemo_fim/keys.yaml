@@ -1,6 +1,8 @@
 # @package _global_
 # "???" leaves a value in your own block alone, yet lets model.data.fim.KEY=VALUE work where you have none.
 # What is still "???" when the job starts takes its default.
+epochs: ???
+
 model:
   data:
     allow_changed_resume: ???

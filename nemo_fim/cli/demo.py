@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from contextlib import redirect_stderr
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from nemo_fim.errors import FIMError
 _MARKER = ".nemo-fim-demo"
 _VOCABULARY_SIZE = 2048
 _STEPS = 300
+_PREFIX, _SUFFIX = "class Point:\n    def __init__(", "\n        self.x = x\n"
+_MIDDLE_TOKENS = 12
 _OUR_LINE = re.compile(r"nemo-fim: (.*)")
 _LOSS_LINE = re.compile(r"global_step \d+, loss (\S+)")
 
@@ -39,22 +42,42 @@ def run(given: argparse.Namespace) -> dict[str, Any]:
     print(f"Training starcoder_tiny on the CPU. NeMo's own output goes to {log}")
     data = path_override("+data", out / "data")
     losses = _train([data, path_override("exp_manager.explicit_log_dir", out / "run")], given.steps, log)
+    checkpoint = str(next((out / "run" / "checkpoints").glob("*-last")))
     return {
         "first_loss": losses[0],
         "last_loss": losses[-1],
-        "checkpoint": str(next((out / "run" / "checkpoints").glob("*-last"))),
+        "checkpoint": checkpoint,
+        "infill": {"prefix": _PREFIX, "middle": _fill_in(checkpoint), "suffix": _SUFFIX},
         "log": str(log),
         "train_command": train_line(data, "model.data.fim.rate=0.9"),
     }
 
 
 def describe(report: dict[str, Any]) -> str:
+    from nemo_fim.inspection.views import visible
+
+    filled = visible("{prefix}«{middle}»{suffix}".format(**report["infill"]))
     return (
         f"\nThe loss went from {report['first_loss']:.2f} to {report['last_loss']:.2f}.\n"
         f"Checkpoint: {report['checkpoint']}\n\n"
+        f"It wrote the middle between « and ». A model this small learns only the look of code:\n{_quoted(filled)}\n"
         f"Next, train with settings of your own:\n  {report['train_command']}\n"
         "or prepare your own code:\n  nemo-fim prepare YOUR_CODE --tokenizer bigcode/starcoder --out data"
     )
+
+
+def _quoted(text: str) -> str:
+    return "".join(f"  | {row}\n" for row in text.splitlines())
+
+
+def _fill_in(checkpoint: str) -> str:
+    from nemo_fim.evaluation.answers import Generation
+    from nemo_fim.evaluation.local_model import LocalModel
+    from nemo_fim.evaluation.tasks import Infill
+
+    with open(os.devnull, "w") as quiet, redirect_stderr(quiet):
+        model = LocalModel(checkpoint, Generation(None, None, _MIDDLE_TOKENS, None, None))
+        return model.complete([Infill("demo", _PREFIX, _SUFFIX, "")])[0]["completion"]
 
 
 def _claim(out: Path) -> None:
@@ -102,7 +125,7 @@ def _train(overrides: list[str], steps: int, log: Path) -> list[float]:
             message = found[1] if (found := _OUR_LINE.search(line)) else ""
             if message.startswith("example: "):
                 text = json.loads(message.removeprefix("example: "))
-                print("\nOne training example:\n" + "".join(f"  | {row}\n" for row in text.splitlines()))
+                print("\nOne training example:\n" + _quoted(text))
             elif loss := _LOSS_LINE.fullmatch(message):
                 losses.append(float(loss[1]))
                 print(f"  {message}", flush=True)

@@ -7,11 +7,19 @@ import os
 import sys
 from contextlib import redirect_stdout
 
-from nemo_fim.cli import demo, eval, inspect, prepare, train
+from nemo_fim.cli import demo, eval, export, import_, inspect, plan, prepare, train
 from nemo_fim.errors import USER_ERROR_STATUS, FIMError
 from nemo_fim.version import __version__
 
-_REPORTING_COMMANDS = {"demo": demo, "prepare": prepare, "inspect": inspect, "eval": eval}
+_REPORTING_COMMANDS = {
+    "demo": demo,
+    "import": import_,
+    "prepare": prepare,
+    "inspect": inspect,
+    "plan": plan,
+    "export": export,
+    "eval": eval,
+}
 _BREACH_STATUS, _INTERRUPTED_STATUS = 1, 130
 
 

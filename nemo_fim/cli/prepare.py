@@ -6,13 +6,16 @@ import re
 from pathlib import Path
 from typing import Any
 
-from nemo_fim.cli.arguments import default_workers, within
-from nemo_fim.cli.train import path_override, train_line
+from nemo_fim.checkpoints.folders import RECIPE, imported_format
+from nemo_fim.cli.arguments import add_template_arguments, default_workers, template_options, within
+from nemo_fim.cli.train import finetune_line, path_override, train_line
 from nemo_fim.corpus.cleaning.filters import LARGEST_FILE, OPTIONAL_REASONS
 from nemo_fim.corpus.preparing.options import PrepareOptions
 from nemo_fim.corpus.sources.records import SourceOptions
+from nemo_fim.errors import FIMError
 from nemo_fim.fim.formats import FORMATS
 
+_ONLY_FOR_CODE = ("include", "near_duplicates", "decontaminate", "valid_path", "scheduler", "shard", "merge")
 _CHANGES = {
     "converted": "converted to UTF-8",
     "truncated": "cut at --max-tokens",
@@ -46,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cache-dir", type=os.path.abspath, metavar="DIR", help="keep the Hub's files here instead of streaming them")
 
     add = parser.add_argument_group("documents").add_argument
-    add("--format", choices=FORMATS, default=defaults.format, help="default: %(default)s")
+    add("--format", choices=FORMATS, help="default: an imported model's, else starcoder")
     add("--no-headers", action="store_true", help="write bare files, one to a document")
     add(
         "--max-tokens",
@@ -55,6 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="cap on a document; a longer file is cut at a line's end",
     )
     add("--seed", type=int, default=defaults.seed, help="for headers, the order of files, and the split")
+
+    add_template_arguments(parser)
 
     add = parser.add_argument_group("cleaning").add_argument
     add(
@@ -106,9 +111,11 @@ def run(given: argparse.Namespace) -> dict[str, Any]:
     # The work is spread over processes, so the tokenizers' own threads would only compete with it.
     os.environ.setdefault("RAYON_NUM_THREADS", "1")
     from nemo_fim.corpus.manifest import DATA_FILE
+    from nemo_fim.corpus.preparing.instructions import RowOptions, holds_instructions, prepare_instructions
     from nemo_fim.corpus.preparing.run import Execution, prepare
     from nemo_fim.tokenizer.loading import load_tokenizer
 
+    imported = imported_format(given.tokenizer)
     sources = SourceOptions(
         include=tuple(given.include),
         exclude=tuple(given.exclude),
@@ -125,14 +132,25 @@ def run(given: argparse.Namespace) -> dict[str, Any]:
         near_duplicates=given.similarity if given.near_duplicates else None,
         decontaminate=tuple(given.decontaminate),
         valid_paths=tuple(given.valid_path),
-        **{key: getattr(given, key) for key in ("format", "max_tokens", "valid_fraction", "seed")},
+        format=given.format or imported or PrepareOptions.format,
+        **{key: getattr(given, key) for key in ("max_tokens", "valid_fraction", "seed")},
     )
     execution = Execution(given.workers or default_workers(), given.scheduler, given.shard, given.merge)
-    result = prepare(given.sources, given.valid, load_tokenizer(given.tokenizer), given.out, options, execution)
+    job = (given.sources, given.valid, load_tokenizer(given.tokenizer), given.out, options)
+    if given.template or holds_instructions(given.sources[0], sources):
+        if unused := [flag for flag in _ONLY_FOR_CODE if getattr(given, flag)]:
+            raise FIMError(
+                f"--{unused[0].replace('_', '-')} is for code, and these are instruction rows. Leave it out."
+            )
+        result = prepare_instructions(*job, RowOptions(**template_options(given)))
+    else:
+        result = prepare(*job, execution)
     if given.shard:
         return result
     report = {key: result[key] for key in ("documents", "files", "tokens", "splits", "split_by", "skipped", "changed")}
     command = train_line("--config-name", "starcoder_tiny", path_override("+data", given.out / DATA_FILE))
+    if imported:
+        command = finetune_line(Path(given.tokenizer), given.out)
     return report | {
         "added_tokens": result["tokenizer"]["added_tokens"],
         "out": str(given.out),
@@ -159,14 +177,10 @@ def describe(report: dict[str, Any]) -> str:
             f"Added {' '.join(report['added_tokens'])} to the tokenizer in {out / 'tokenizer'}. "
             "Train with that copy; a pretrained model has not learnt these tokens."
         )
-    return "\n".join(
-        [
-            *lines,
-            "",
-            "Try it on a tiny model. For a real run, name a size such as starcoder_1b and set trainer.max_steps.",
-            report["train_command"],
-        ]
-    )
+    advice = "Try it on a tiny model. For a real run, name a size such as starcoder_1b and set epochs."
+    if f"--config-name={RECIPE}" in report["train_command"]:
+        advice = "Fine-tune on it. The default is epochs=1."
+    return "\n".join([*lines, "", advice, report["train_command"]])
 
 
 def _share(text: str) -> tuple[int, int]:

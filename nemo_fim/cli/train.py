@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from nemo_fim.checkpoints.folders import RECIPE
+
 TRAINER = (sys.executable, "-m", "nemo_fim.hosts.nemo.train")
 
 
@@ -24,6 +26,10 @@ def path_override(key: str, path: Path) -> str:
             re.sub(r'(\\*)("|\$\{|$)', lambda found: found[1] * 2 + "\\" * bool(found[2]) + found[2], text)
         )
     return f"{key}={text}"
+
+
+def finetune_line(imported: Path, data: Path) -> str:
+    return train_line(f"--config-path={imported}", f"--config-name={RECIPE}", path_override("+data", data))
 
 
 def train_line(*arguments: str) -> str:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from nemo_fim.corpus.indexed import IndexedCorpus
 from nemo_fim.corpus.manifest import check_tokenizer
+from nemo_fim.corpus.rows import read_trained_ranges
 from nemo_fim.datasets.config import GPTFIMDatasetConfig
 from nemo_fim.datasets.nodes import NodeParser, open_nodes
 from nemo_fim.datasets.stored import Sequences
@@ -31,6 +32,16 @@ _ABSURD_EPOCHS, _LARGE_INDEX = 1000, 1 << 27
 
 class GPTFIMDataset(GPTDataset):
     """Build it with megatron-core's `BlendedMegatronDatasetBuilder` and a `GPTFIMDatasetConfig`."""
+
+    _holds_rows = False
+
+    def __new__(cls, indexed_dataset: Any = None, dataset_path: str | None = None, *rest: Any, **named: Any) -> Any:
+        # The builder takes one class for a whole blend, and a member may hold instruction rows.
+        if cls is GPTFIMDataset and read_trained_ranges(dataset_path) is not None:
+            from nemo_fim.datasets.packed import PackedRows
+
+            return super().__new__(PackedRows)
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -53,7 +64,7 @@ class GPTFIMDataset(GPTDataset):
         super().__init__(indexed_dataset, dataset_path, indexed_indices, num_samples, index_split, config)
 
         nodes: NodeSource | None = None
-        if settings.uses("syntax") and settings.rate:
+        if settings.uses("syntax") and settings.rate and not self._holds_rows:
             parser = NodeParser(vocabulary, settings.language or ("python" if config.mock else None), dataset_path)
             nodes = open_nodes(parser, self._sequences, self._fingerprint, self._cache_folder())
         draws = Draws(config.random_seed, index_split.name, self._fingerprint)
@@ -94,13 +105,16 @@ class GPTFIMDataset(GPTDataset):
             start = 0
         return excerpts
 
-    def _build_document_sample_shuffle_indices(self) -> tuple[NDArray[Any], ...]:
-        # GPTDataset's cache key misses these, and would serve a corpus rebuilt in place through its old index.
+    def _identify(self) -> None:
+        """GPTDataset's cache key misses these, and would serve a corpus rebuilt in place through its old index."""
         self.unique_identifiers["corpus"] = self._fingerprint
         for field in ("add_extra_token_to_sequence", "drop_last_partial_validation_sequence"):
             self.unique_identifiers[field] = getattr(self.config, field)
         self.unique_description = json.dumps(self.unique_identifiers, indent=4, default=_identifiers)
         self.unique_description_hash = hashlib.sha256(self.unique_description.encode()).hexdigest()[:32]
+
+    def _build_document_sample_shuffle_indices(self) -> tuple[NDArray[Any], ...]:
+        self._identify()
         indices = super()._build_document_sample_shuffle_indices()
         if self._cache_folder() and not isinstance(indices[0], np.memmap):
             indices = super()._build_document_sample_shuffle_indices()  # now mapped from the files just written

@@ -22,7 +22,7 @@ class TensorMaker:
         ids, length = sample.ids, self._length
         real = len(ids)
         loss_mask = np.ones(length, dtype=np.float32)
-        if self._loss != "all":
+        if self._loss != "all" or sample.own_mask is not None:
             loss_mask[: real - 1] = sample.trained(self._loss)[1:]
         if real <= length:
             # A sample with no examples is padded as GPTDataset pads it, with 0.

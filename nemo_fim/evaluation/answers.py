@@ -8,8 +8,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from nemo_fim.corpus.sources.rows import checked_rows
 from nemo_fim.errors import FIMError
-from nemo_fim.evaluation.tasks import Choice, Infill, field, numbered_rows
+from nemo_fim.evaluation.tasks import Choice, Infill, field
 from nemo_fim.fim.formats import FORMATS, required_tokens
 from nemo_fim.progress import progress
 
@@ -56,7 +57,7 @@ def until_stop(text: str, reference: str, stops: Iterable[str] = STOP_TEXTS) -> 
 
 def read_answers(file: str, tasks: Sequence[Infill | Choice]) -> Answers:
     """A task may have several, and then scores their mean."""
-    by_id, answers, rows = {task.task_id: task for task in tasks}, defaultdict(list), numbered_rows(file)
+    by_id, answers, rows = {task.task_id: task for task in tasks}, defaultdict(list), list(checked_rows(file))
     for where, row in rows:
         task = by_id.get(str(field(row, "task_id", where, str | int)))
         if isinstance(task, Choice):

@@ -10,8 +10,8 @@ from typing import Any
 from nemo_fim.corpus.sources.network import retried, shown
 from nemo_fim.errors import FIMError
 from nemo_fim.evaluation.answers import Answer, Generation, until_stop
-from nemo_fim.evaluation.prompting import fim_block
 from nemo_fim.evaluation.tasks import Choice, Infill
+from nemo_fim.fim.families import fim_block
 from nemo_fim.fim.formats import FORMATS, required_tokens
 from nemo_fim.fim.prompt import build_prompt
 from nemo_fim.tokenizer.loading import BUILT_IN, load_tokenizer

@@ -13,6 +13,7 @@ from nemo_fim.datasets.nodes import NodeParser
 from nemo_fim.errors import FIMError
 from nemo_fim.evaluation.tasks import Infill
 from nemo_fim.fim.draws import Draws
+from nemo_fim.fim.families import fim_block
 from nemo_fim.fim.opening import OpeningReader
 from nemo_fim.fim.pieces import Divider, Excerpt
 from nemo_fim.fim.settings import parse_settings
@@ -31,8 +32,10 @@ def cut_tasks(folder: Path, spans: str, count: int, seed: int) -> list[Infill]:
     manifest = read_manifest(folder)
     if manifest is None or not manifest["splits"]["valid"]["documents"]:
         raise FIMError(f"{folder} is not a prepared folder with a validation split. Run `nemo-fim prepare`.")
+    if "template" in manifest["settings"]:
+        raise FIMError(f"{folder} holds instruction rows, which have no middles. Give --tasks a folder of code.")
     tokenizer, prefix = load_tokenizer(folder / "tokenizer"), str(folder / "valid")
-    block = {"format": manifest["settings"]["format"], "extra_tokens": {"eod": tokenizer.detokenize([tokenizer.eod])}}
+    block = fim_block(tokenizer, manifest["settings"]["format"])
     settings = replace(
         parse_settings(block), rate=1, fragment_rate=1, spans=((spans, 1),), max_middle_chars=_LONGEST_MIDDLE
     )

@@ -1,16 +1,14 @@
-"""A Hugging Face model on this machine, decoded greedily."""
+"""A model on this machine, decoded greedily."""
 
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from nemo_fim.errors import FIMError, require
 from nemo_fim.evaluation.answers import Answer, Generation
-from nemo_fim.evaluation.prompting import fim_block
 from nemo_fim.evaluation.tasks import Choice, Infill
+from nemo_fim.fim.families import fim_block
 from nemo_fim.fim.prompt import Prompt, build_prompt
-from nemo_fim.tokenizer.loading import load_tokenizer
 
 
 class LocalModel:
@@ -18,13 +16,13 @@ class LocalModel:
 
     def __init__(self, name: str, generation: Generation) -> None:
         self._name, self._generation = name, generation
-        self._torch, self._transformers = (require(module, "nemo", "--model") for module in ("torch", "transformers"))
-        self._config = self._load(self._transformers.AutoConfig)
-        self._tokenizer = load_tokenizer(generation.tokenizer or name)
-        self._context = getattr(self._config, "max_position_embeddings", None) or 1 << 30
-        files = sorted(path for path in Path(name).glob("*") if path.is_file())
-        stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_ctime_ns) for path in files]
-        self.identity: object = (name, stamps, self._config._commit_hash, self._tokenizer.fingerprint, generation)
+        self._torch, self._transformers = (require(module, "lora", "--model") for module in ("torch", "transformers"))
+        from nemo_fim.checkpoints.opening import open_model
+
+        opened = open_model(name, generation.tokenizer)
+        self._tokenizer, self._load, self._format = opened.tokenizer, opened.load, generation.format or opened.format
+        self._context = getattr(opened.config, "max_position_embeddings", None) or 1 << 30
+        self.identity: object = (name, opened.version, self._tokenizer.fingerprint, generation)
 
     def complete(self, tasks: Sequence[Infill]) -> list[Answer]:
         prompts, shortened = zip(*map(self._prompt, tasks), strict=True)
@@ -71,7 +69,7 @@ class LocalModel:
     def _prompt(self, task: Infill) -> tuple[Prompt, bool]:
         """Too long a task loses the start of its prefix and the end of its suffix."""
         room, prefix, suffix = self._context - self._generation.max_new_tokens, task.prompt, task.suffix
-        block = fim_block(self._tokenizer, self._generation.format)
+        block = fim_block(self._tokenizer, self._format)
         while (
             len(
                 (prompt := build_prompt(self._tokenizer, prefix, suffix, fim=block, layout=self._generation.layout)).ids
@@ -97,15 +95,4 @@ class LocalModel:
     @cached_property
     def _model(self) -> Any:
         on_gpu = self._torch.cuda.is_available()
-        model = self._load(
-            self._transformers.AutoModelForCausalLM, torch_dtype="auto" if on_gpu else self._torch.float32
-        )
-        return model.to("cuda" if on_gpu else "cpu").eval()
-
-    def _load(self, kind: Any, **options: Any) -> Any:
-        try:
-            return kind.from_pretrained(self._name, trust_remote_code=False, **options)
-        except (OSError, ValueError) as error:
-            raise FIMError(
-                f"{self._name} does not load as a Hugging Face causal language model: {str(error).splitlines()[0]}"
-            ) from None
+        return self._load("auto" if on_gpu else self._torch.float32).to("cuda" if on_gpu else "cpu").eval()

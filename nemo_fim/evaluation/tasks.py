@@ -1,10 +1,8 @@
 """Reads benchmark files."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
-from nemo_fim.corpus.sources.network import retrying
-from nemo_fim.corpus.sources.tables import read_rows
+from nemo_fim.corpus.sources.rows import checked_rows
 from nemo_fim.errors import FIMError
 
 
@@ -27,16 +25,6 @@ class Choice(NamedTuple):
     label: int
 
 
-def numbered_rows(file: str) -> list[tuple[str, dict[str, Any]]]:
-    """Each row, after the words that name its place."""
-    rows = []
-    for number, row in retrying(file, 0, partial(read_rows, file)):
-        if row is None:
-            raise FIMError(f"{file}, line {number}, is not UTF-8. Save the file as UTF-8.")
-        rows.append((f"{file}, line {number},", row))
-    return rows
-
-
 def field(row: dict[str, Any], key: str, where: str, kind: Any = str) -> Any:
     if key not in row:
         raise FIMError(f"{where} has no field {key!r}. Its fields are: {', '.join(row)}.")
@@ -46,7 +34,7 @@ def field(row: dict[str, Any], key: str, where: str, kind: Any = str) -> Any:
 
 
 def read_tasks(file: str) -> list[Infill] | list[Choice]:
-    rows = numbered_rows(file)
+    rows = list(checked_rows(file))
     if not rows:
         raise FIMError(f"{file} holds no tasks.")
     placed = [(task_id, where, row) for task_id, (where, row) in zip(_task_ids(rows), rows, strict=True)]

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from nemo_fim.errors import FIMError
 from nemo_fim.fim.formats import FILE_HEADER_TOKENS, Format
+from nemo_fim.tokenizer.codec import Codec
 
 Segment = str | tuple[str]
 """Text, or a one-item tuple with the name of a special token. Text never becomes a special token."""
@@ -31,6 +33,19 @@ def repository_segments(format: Format, repository: str | None, files: Sequence[
     for path, text in files:
         segments += [(format.file_separator or "",), f"{one_line(path)}\n{text}" if path else text]
     return segments
+
+
+def encode_segments(codec: Codec, segments: Sequence[Segment], follows_special: bool) -> list[int]:
+    ids: list[int] = []
+    for segment in segments:
+        if isinstance(segment, str):
+            dummy = codec.dummy_space(segment.encode(), follows_special or bool(ids))
+            ids += codec.encode_unchecked(dummy.decode() + segment)
+        elif (token := codec.tokenizer.token_id(segment[0])) is not None:
+            ids.append(token)
+        else:
+            raise FIMError(f"The tokenizer lacks {segment[0]!r}. Leave out `path` and `repository`.")
+    return ids
 
 
 def one_line(name: str) -> str:

@@ -1,11 +1,11 @@
 """Builds the inference prompt that matches training."""
 
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from nemo_fim.errors import FIMError
-from nemo_fim.fim.documents import File, Segment, file_segments, one_line, repository_segments
+from nemo_fim.fim.documents import File, encode_segments, file_segments, one_line, repository_segments
 from nemo_fim.fim.settings import Settings, parse_settings
 from nemo_fim.fim.vocabulary import Vocabulary, bind
 from nemo_fim.tokenizer.wrappers import adapt
@@ -47,18 +47,7 @@ def build_prompt(
         choices = [name for name in ("psm", "spm") if getattr(format, name)]
         raise FIMError(f"layout cannot be {layout!r} in this format. The choices are {', '.join(choices)}.")
 
-    def encode(segments: list[Segment], follows_special: bool) -> list[int]:
-        ids: list[int] = []
-        for segment in segments:
-            if isinstance(segment, str):
-                dummy = codec.dummy_space(segment.encode(), follows_special or bool(ids))
-                ids += codec.encode_unchecked(dummy.decode() + segment)
-            elif (token := codec.tokenizer.token_id(segment[0])) is not None:
-                ids.append(token)
-            else:
-                raise FIMError(f"The tokenizer lacks {segment[0]!r}. Leave out `path` and `repository`.")
-        return ids
-
+    encode = partial(encode_segments, codec)
     bos = [vocabulary.bos or 0] if format.bos else []
     others = [File(*item) for item in (files or {}).items()]
     if format.file_separator and (others or path or repository):

@@ -5,6 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+IGNORED = -100
+"""The label that Hugging Face models leave out of the loss."""
+
 
 class Example(NamedTuple):
     """One transformed piece. The slices index the sample's ids."""
@@ -44,6 +47,8 @@ class Sample(NamedTuple):
     """Stored tokens shed from the window's end."""
 
     dropped_pieces: int = 0
+    own_mask: NDArray[np.bool_] | None = None
+    """Which ids are trained, where that does not follow from the examples."""
 
     def source_ids(self) -> NDArray[np.int64]:
         """Undo the layouts. The result spells the window's text, less what was shed and any dropped dummy space."""
@@ -56,6 +61,8 @@ class Sample(NamedTuple):
 
     def trained(self, loss: str) -> NDArray[np.bool_]:
         """Which ids the model learns to predict."""
+        if self.own_mask is not None:
+            return self.own_mask
         mask = np.ones(len(self.ids), dtype=bool)
         if loss == "middle":
             for example in self.examples:

@@ -10,6 +10,7 @@ from nemo_fim.datasets.blends import leaves, locate
 from nemo_fim.inspection import rates
 from nemo_fim.inspection.checks import BREACHES, Chance, Checker
 from nemo_fim.inspection.reading import Served, read_sample
+from nemo_fim.inspection.rows import read_rows
 from nemo_fim.inspection.views import source_names, view
 from nemo_fim.progress import progress
 
@@ -56,10 +57,13 @@ class Audit:
     def _read(self, index: int, item: dict[str, Any]) -> tuple[int, Served, list[int], list[str]]:
         member, own_index = locate(self._ours, index)
         dataset, checker = self._members[member], self._checkers[member]
-        record = dataset._sample(own_index).examples if self._audited is self._ours else None
-        served = read_sample(item, checker.transform, record, dataset.config.add_extra_token_to_sequence)
-        excerpts = dataset._excerpts(own_index)
-        findings = checker.check(served, excerpts)
+        excerpts, has_extra_token = dataset._excerpts(own_index), dataset.config.add_extra_token_to_sequence
+        if dataset._holds_rows:
+            served, findings = read_rows(item, excerpts, dataset._ranges, has_extra_token)
+        else:
+            record = dataset._sample(own_index).examples if self._audited is self._ours else None
+            served = read_sample(item, checker.transform, record, has_extra_token)
+            findings = checker.check(served, excerpts)
         for breach in findings.breaches:
             self._breaches[breach].append(index)
         self._chances += [(member, chance) for chance in findings.chances]
@@ -85,7 +89,8 @@ class Audit:
             unended = sum(stored[len(stored) - 1 :][0] != checker.vocabulary.eod for stored in documents)
             # White space at the end of an excerpt may be split another way in the whole text.
             heads = (_without_trailing_space(stored[:_TOKENS_CHECKED], checker) for stored in documents)
-            foreign = sum(checker.is_own_encoding(head) is not True for head in heads)
+            # A prompt and its answer are encoded apart, so a row need not encode back to its ids.
+            foreign = 0 if dataset._holds_rows else sum(checker.is_own_encoding(head) is not True for head in heads)
             for breach, count in (("no_end_tokens", unended), ("other_tokenizer", foreign)):
                 if count > len(documents) / 4:
                     self._breaches[breach] += [None] * int(count)

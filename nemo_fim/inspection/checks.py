@@ -21,6 +21,7 @@ BREACHES = {
     "inexact_ids": "examples have a part whose ids are not the tokenizer's",
     "header_cut": "examples are cut inside a header",
     "exempt_piece_transformed": "pieces that must stay plain, as by no_prefix, are transformed",
+    "trained_prompt": "instruction rows have loss on their prompt",
     "trained_padding": "samples have loss on padding",
     "impure": "samples changed when they were read again",
     "wrong_rate": "measured rates are far from the configured ones",

@@ -40,12 +40,17 @@ class Served:
     segments: list[Segment]
 
 
+def unshifted(item: dict[str, Any], extra_token: bool) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """A sample's ids, and which of them are trained."""
+    tokens, labels, mask = (np.asarray(item[key]) for key in ("tokens", "labels", "loss_mask"))
+    size = len(tokens) + extra_token
+    return np.append(tokens[:1], labels)[:size], np.append(False, mask > 0)[:size]
+
+
 def read_sample(item: dict[str, Any], transform: Transform, record: list[Example] | None, extra_token: bool) -> Served:
     """`record` is None for NeMo's class."""
     vocabulary, format = transform.vocabulary, transform.settings.format
-    tokens, labels, mask = (np.asarray(item[key]) for key in ("tokens", "labels", "loss_mask"))
-    size = len(tokens) + extra_token
-    ids, trained = np.append(tokens[:1], labels)[:size], np.append(False, mask > 0)[:size]
+    ids, trained = unshifted(item, extra_token)
 
     nemos_pad = vocabulary.codec.tokenizer.token_id("<fim_pad>") if record is None else None
     pads = [token for token in (vocabulary.pad, nemos_pad) if token not in (None, vocabulary.eod)]

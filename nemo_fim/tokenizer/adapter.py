@@ -53,6 +53,17 @@ class Tokenizer:
         return f"Tokenizer({self.name!r}, vocab_size={self.vocab_size})"
 
 
+def settings_of(tokenizer: Tokenizer) -> dict[str, Any]:
+    """What transformers saves in tokenizer_config.json."""
+    return tokenizer._saved_settings
+
+
+def opens_with_bos(tokenizer: Tokenizer) -> bool:
+    """Whether transformers would put BOS before a text."""
+    stated = tokenizer._saved_settings.get("add_bos_token")
+    return tokenizer.bos is not None and (tokenizer._backend.adds_bos if stated is None else stated)
+
+
 def backend_of(tokenizer: Tokenizer) -> Backend:
     """The library behind a tokenizer, for use inside this package."""
     return tokenizer._backend

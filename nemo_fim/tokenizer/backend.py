@@ -15,6 +15,9 @@ class Backend(Protocol):
     merges_locally: bool
     """True for plain BPE, whose choice of tokens in one place does not depend on distant text."""
 
+    adds_bos: bool
+    """Whether the library or its usual wrapper starts a text with BOS."""
+
     def token_id(self, name: str) -> int | None: ...
 
     def encode(self, text: str) -> list[int]:

@@ -43,6 +43,9 @@ class HuggingFaceBackend:
 
         reads_neighbours = any(t["lstrip"] or t["rstrip"] or t["single_word"] for t in added if not t["special"])
         self.merges_locally = "merges" in model and not reads_neighbours
+        processor = spec.get("post_processor") or {}
+        templates = (step.get("single") for step in (processor, *processor.get("processors", ())))
+        self.adds_bos = any(template and "SpecialToken" in template[0] for template in templates)
 
     def token_id(self, name: str) -> int | None:
         return self._ids.get(name)

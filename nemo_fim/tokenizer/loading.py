@@ -12,6 +12,7 @@ from nemo_fim.tokenizer.adapter import Tokenizer
 from nemo_fim.tokenizer.backend import Backend
 from nemo_fim.tokenizer.huggingface import HuggingFaceBackend, byte_alphabet
 from nemo_fim.tokenizer.sentencepiece import SentencePieceBackend
+from nemo_fim.tokenizer.wrappers import adapt
 
 BUILT_IN = "bytes"
 STARCODER_SPECIALS = (
@@ -20,6 +21,7 @@ STARCODER_SPECIALS = (
 )  # fmt: skip
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model")
 _SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json")
+_TEMPLATE_FILE = "chat_template.jinja"
 _USUAL_END_TOKENS = ("<|endoftext|>", "</s>", "<eos>", "<|end_of_text|>", "<｜end▁of▁sentence｜>")
 
 
@@ -49,6 +51,11 @@ def load_tokenizer(name_or_path: str | os.PathLike[str], *, eod: str | None = No
     return Tokenizer(backend, name, end, bos if bos in backend.special else None, settings)
 
 
+def as_tokenizer(given: Any) -> Tokenizer:
+    """A name or path is loaded. Any other library's tokenizer is adapted."""
+    return load_tokenizer(given) if isinstance(given, str | os.PathLike) else adapt(given)
+
+
 def _locate(name: str) -> Path:
     """The vocabulary file of a tokenizer, downloaded with its settings if it is not on disk."""
     path = Path(name).expanduser()
@@ -74,6 +81,8 @@ def _read_settings(folder: Path) -> dict[str, Any]:
                 settings |= json.loads(path.read_bytes())
             except (ValueError, TypeError) as error:
                 raise FIMError(f"{path} is not a JSON object ({error}). Save the tokenizer again.") from error
+    if (template := folder / _TEMPLATE_FILE).is_file():
+        settings["chat_template"] = template.read_text(encoding="utf-8-sig")
     return {
         key: value["content"] if key.endswith("_token") and isinstance(value, dict) else value
         for key, value in settings.items()
@@ -91,7 +100,7 @@ def _download(name: str) -> Path:
 
     for file_name in _VOCABULARY_FILES:
         if isinstance(found := fetch(file_name), Path):
-            for settings_file in _SETTINGS_FILES:
+            for settings_file in (*_SETTINGS_FILES, _TEMPLATE_FILE):
                 fetch(settings_file)
             return found.parent
     raise FIMError(

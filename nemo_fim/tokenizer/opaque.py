@@ -25,7 +25,7 @@ def host_encode(host: Any, text: str) -> list[int]:
 
 
 class OpaqueBackend:
-    merges_locally = False
+    merges_locally = adds_bos = False
 
     def __init__(self, host: Any) -> None:
         self._host = host

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import tokenizers
 
-from nemo_fim.tokenizer.adapter import Tokenizer, backend_of
+from nemo_fim.tokenizer.adapter import Tokenizer, backend_of, settings_of
 from nemo_fim.tokenizer.backend import Backend
 from nemo_fim.tokenizer.huggingface import HuggingFaceBackend
 from nemo_fim.tokenizer.sentencepiece import SentencePieceBackend, with_control_symbols
 
-_KEPT_SETTINGS = ("chat_template", "model_max_length")
+_KEPT_SETTINGS = ("chat_template", "model_max_length", "add_bos_token")
 _KEPT_TOKENS = ("pad_token", "unk_token")
 
 
@@ -31,13 +31,13 @@ def with_special_tokens(tokenizer: Tokenizer, names: Iterable[str]) -> tuple[Tok
     else:
         assert isinstance(old, SentencePieceBackend), "load_tokenizer returns one of these two"
         new = SentencePieceBackend(with_control_symbols(old.serialized, missing), {})
-    return Tokenizer(new, tokenizer.name, tokenizer.eod, tokenizer.bos, tokenizer._saved_settings), missing
+    return Tokenizer(new, tokenizer.name, tokenizer.eod, tokenizer.bos, settings_of(tokenizer)), missing
 
 
 def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> Path:
     """Returns the vocabulary's file."""
     folder.mkdir(parents=True, exist_ok=True)
-    backend, saved = backend_of(tokenizer), tokenizer._saved_settings
+    backend, saved = backend_of(tokenizer), settings_of(tokenizer)
     settings = {key: saved[key] for key in _KEPT_SETTINGS if key in saved}
     settings |= {key: saved[key] for key in _KEPT_TOKENS if tokenizer.token_id(saved.get(key) or "") is not None}
     for key, token in (("eos_token", tokenizer.eod), ("bos_token", tokenizer.bos)):
@@ -50,6 +50,9 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> Path:
         path, content = folder / "tokenizer.json", backend.serialized.encode()
     else:
         assert isinstance(backend, SentencePieceBackend), "load_tokenizer returns one of these two"
+        # transformers reads a control symbol from text only if it is listed.
+        listed = {str(token): {"content": tokenizer.detokenize([token]), "special": True} for token in backend.special}
+        settings |= {"tokenizer_class": "LlamaTokenizer", "legacy": False, "added_tokens_decoder": listed}
         path, content = folder / "tokenizer.model", backend.serialized
     path.write_bytes(content)
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")

@@ -17,6 +17,8 @@ _ADD_DUMMY_PREFIX, _REMOVE_EXTRA_WHITESPACES = 3, 4
 
 
 class SentencePieceBackend:
+    adds_bos = True
+
     def __init__(self, serialized: bytes, added: Mapping[str, int]) -> None:
         self.serialized = serialized
         self._processor = processor = _processor(serialized)

@@ -36,7 +36,10 @@ def adapt(host: Any) -> Tokenizer:
             f"tokenizer: this {name} ends documents with id {eod}, but has {len(backend.spellings)} tokens. NeMo's "
             "`megatron` library keeps GPT-2's end token with any vocab_file: use library: huggingface with a folder."
         )
-    return Tokenizer(backend, name, eod, bos)
+    saved = {
+        key: value for key in ("chat_template", "add_bos_token") if (value := getattr(host, key, None)) is not None
+    }
+    return Tokenizer(backend, name, eod, bos, saved)
 
 
 def host_disagreement(host: Any, tokenizer: Tokenizer, name: str, token: int) -> str | None:

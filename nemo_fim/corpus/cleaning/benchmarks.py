@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from nemo_fim.corpus.sources.network import retrying
-from nemo_fim.corpus.sources.tables import read_rows
+from nemo_fim.corpus.sources.tables import Place, read_rows
 from nemo_fim.errors import FIMError
 
 logger = logging.getLogger(__name__)
@@ -46,10 +46,10 @@ def _squeezed(text: str) -> str:
     return "".join(text.split())
 
 
-def _solution(file: str, number: int, row: dict[str, object] | None) -> str:
+def _solution(file: str, place: Place, row: dict[str, object] | None) -> str:
     for field in _SOLUTION_FIELDS:
         if row and isinstance(solution := row.get(field), str):
             return solution
     raise FIMError(
-        f"{file}, line {number}, has no {' or '.join(_SOLUTION_FIELDS)} field. Its fields are: {', '.join(row or ())}."
+        f"{file}, {place}, has no {' or '.join(_SOLUTION_FIELDS)} field. Its fields are: {', '.join(row or ())}."
     )

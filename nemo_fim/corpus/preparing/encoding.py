@@ -11,12 +11,12 @@ from nemo_fim.corpus.cleaning.filters import reason_to_skip
 from nemo_fim.corpus.preparing.options import PrepareOptions
 from nemo_fim.corpus.sources.records import Record
 from nemo_fim.fim.documents import File, Segment, file_segments, repository_segments
-from nemo_fim.fim.formats import FILE_HEADER_TOKENS, FORMATS, required_tokens
+from nemo_fim.fim.families import fim_block, with_format
+from nemo_fim.fim.formats import FORMATS
 from nemo_fim.fim.settings import parse_settings
 from nemo_fim.fim.vocabulary import bind
 from nemo_fim.tokenizer.adapter import Tokenizer
 from nemo_fim.tokenizer.bulk import BulkEncoder
-from nemo_fim.tokenizer.saving import with_special_tokens
 
 Ids = NDArray[Any]
 _NO_IDS = np.zeros(0, dtype=np.uint32)
@@ -46,14 +46,8 @@ class FileEncoder:
     def __init__(self, tokenizer: Tokenizer, options: PrepareOptions) -> None:
         self.options, self.format = options, FORMATS[options.format]
         self.joins_files = options.headers and self.format.file_separator is not None
-        names = required_tokens(self.format)
-        if self.format.pad and tokenizer.token_id(self.format.prefix) is None:
-            names.append(self.format.pad)
-        if options.headers and self.format.file_header:
-            names += FILE_HEADER_TOKENS
-        self.tokenizer, self.added_tokens = with_special_tokens(tokenizer, names)
-        self.eod_name = self.tokenizer.detokenize([self.tokenizer.eod])
-        settings = parse_settings({"format": options.format, "extra_tokens": {"eod": self.eod_name}})
+        self.tokenizer, self.added_tokens = with_format(tokenizer, options.format, options.headers)
+        settings = parse_settings(fim_block(self.tokenizer, options.format))
         self._bulk = BulkEncoder(bind(settings, self.tokenizer).codec)
         self.solutions = Solutions(options.decontaminate, options.sources.retries)
 

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import yaml
@@ -22,18 +22,29 @@ from nemo_fim.corpus.preparing.encoding import FileEncoder
 from nemo_fim.corpus.preparing.grouping import group
 from nemo_fim.corpus.preparing.selection import DUPLICATE, NEAR_DUPLICATE, select
 from nemo_fim.corpus.preparing.shards import FINGERPRINT, SKIPPED, TRAIN, VALID, json_line
+from nemo_fim.corpus.rows import RANGES_SUFFIX
 from nemo_fim.errors import FIMError
+from nemo_fim.tokenizer.adapter import Tokenizer
 from nemo_fim.tokenizer.saving import save_tokenizer
 
 logger = logging.getLogger(__name__)
 
 SKIPPED_FILE, CHANGED_FILE = "skipped.jsonl", "changed.jsonl"
-_SPLIT_SUFFIXES = (".bin", ".idx", catalog.LINES_SUFFIX, catalog.OFFSETS_SUFFIX)
+_SPLIT_SUFFIXES = (".bin", ".idx", catalog.LINES_SUFFIX, catalog.OFFSETS_SUFFIX, RANGES_SUFFIX)
 OUTPUT_NAMES = (
     *(manifest.FILE_NAME, manifest.DATA_FILE, "tokenizer", SKIPPED_FILE, CHANGED_FILE),
     *(split + suffix for split in manifest.SPLITS for suffix in _SPLIT_SUFFIXES),
 )
 _WITHOUT_EFFECT = ("retries", "cache_dir")
+
+
+class Contents(NamedTuple):
+    splits: dict[str, dict[str, int]]
+    split_by: str
+    skipped: Counter[str]
+    changed: Counter[str]
+    inputs: str
+    """A fingerprint."""
 
 
 def merge(shard_folders: Sequence[Path], encoder: FileEncoder, out: Path) -> dict[str, Any]:
@@ -49,36 +60,42 @@ def merge(shard_folders: Sequence[Path], encoder: FileEncoder, out: Path) -> dic
                 name: _write_split(files, np.flatnonzero(fates == fate), encoder, out / name, changes, changed)
                 for name, fate in zip(manifest.SPLITS, (TRAIN, VALID), strict=True)
             }
-    if not splits["valid"]["documents"] and encoder.options.valid_fraction:
-        logger.warning("One file cannot give a validation split, and NeMo needs one. Add another file.")
+    inputs = hashlib.sha256(b"".join((folder / FINGERPRINT).read_bytes() for folder in shard_folders))
+    contents = Contents(splits, split_by, skipped, changed, inputs.hexdigest()[:32])
+    return write_description(out, contents, encoder.tokenizer, encoder.added_tokens, describe_settings(encoder))
 
-    vocabulary = save_tokenizer(encoder.tokenizer, out / "tokenizer")
+
+def write_description(
+    out: Path, contents: Contents, tokenizer: Tokenizer, added_tokens: list[str], settings: dict[str, Any]
+) -> dict[str, Any]:
+    """The tokenizer, data.yaml and the manifest, which is returned."""
+    splits = contents.splits
+    if not splits["valid"]["documents"] and settings["valid_fraction"]:
+        logger.warning("One file cannot give a validation split, and NeMo needs one. Add another file.")
+    vocabulary = save_tokenizer(tokenizer, out / "tokenizer")
     data = {name: name if splits[name]["documents"] else None for name in manifest.SPLITS}
     data["tokenizer"] = "tokenizer" if vocabulary.suffix == ".json" else f"tokenizer/{vocabulary.name}"
-    data |= {"format": encoder.options.format, "eod": encoder.eod_name}
+    data |= {"format": settings["format"], "eod": tokenizer.detokenize([tokenizer.eod])}
     comment = "# Train on this with: nemo-fim train +data=THIS_FILE. Paths are relative to it.\n"
     (out / manifest.DATA_FILE).write_text(comment + yaml.safe_dump(data, sort_keys=False))
-
-    inputs = hashlib.sha256(b"".join((folder / FINGERPRINT).read_bytes() for folder in shard_folders))
-    settings = describe_settings(encoder)
-    contents = {
+    described = {
         "made_by": manifest.MAKER,
         "format_version": manifest.FORMAT_VERSION,
         **{key: sum(split[key] for split in splits.values()) for key in ("documents", "files", "tokens")},
         "splits": splits,
-        "split_by": split_by,
-        "skipped": dict(sorted(skipped.items())),
-        "changed": dict(sorted(changed.items())),
-        "inputs": {"fingerprint": inputs.hexdigest()[:32]},
+        "split_by": contents.split_by,
+        "skipped": dict(sorted(contents.skipped.items())),
+        "changed": dict(sorted(contents.changed.items())),
+        "inputs": {"fingerprint": contents.inputs},
         "tokenizer": {
-            "fingerprint": encoder.tokenizer.fingerprint,
-            "vocab_size": encoder.tokenizer.vocab_size,
-            "added_tokens": encoder.added_tokens,
+            "fingerprint": tokenizer.fingerprint,
+            "vocab_size": tokenizer.vocab_size,
+            "added_tokens": added_tokens,
         },
         "settings": {"fingerprint": _digest(settings), **settings},
     }
-    (out / manifest.FILE_NAME).write_text(json.dumps(contents, indent=2) + "\n")
-    return contents
+    (out / manifest.FILE_NAME).write_text(json.dumps(described, indent=2) + "\n")
+    return described
 
 
 def describe_settings(encoder: FileEncoder) -> dict[str, Any]:

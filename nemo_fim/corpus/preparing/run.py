@@ -44,28 +44,22 @@ def prepare(
 ) -> dict[str, Any]:
     """Returns the manifest, or for one share the count of its shards."""
     workspace = Workspace(out)
-    try:
-        with workspace.locked(shared=execution.share is not None):
-            try:
-                tasks = _plan(sources, valid_sources, encoder := FileEncoder(tokenizer, options), workspace.folder)
-            except FIMError:
-                if execution.share is None and len(list(workspace.folder.iterdir())) == 1:
-                    workspace.remove()
-                raise
-            if execution.share:
-                tasks = tasks[execution.share[0] :: execution.share[1]]
-            _encode([task for task in tasks if not task[2].exists()], len(tasks), execution)
-            if execution.share:
-                return {"shards": len(tasks)}
-            manifest = merge([folder for _encoder, _shard, folder in tasks], encoder, workspace.stage())
-            workspace.publish(OUTPUT_NAMES)
-            workspace.remove()
-            return manifest
-    except OSError as error:
-        raise FIMError(
-            f"{out} could not be written: {error}. Make room, or mend the permissions, and run the same command "
-            "again: it resumes. Any earlier output is unchanged."
-        ) from None
+    with workspace.locked(shared=execution.share is not None):
+        try:
+            tasks = _plan(sources, valid_sources, encoder := FileEncoder(tokenizer, options), workspace.folder)
+        except FIMError:
+            if execution.share is None and len(list(workspace.folder.iterdir())) == 1:
+                workspace.remove()
+            raise
+        if execution.share:
+            tasks = tasks[execution.share[0] :: execution.share[1]]
+        _encode([task for task in tasks if not task[2].exists()], len(tasks), execution)
+        if execution.share:
+            return {"shards": len(tasks)}
+        manifest = merge([folder for _encoder, _shard, folder in tasks], encoder, workspace.stage())
+        workspace.publish(OUTPUT_NAMES)
+        workspace.remove()
+        return manifest
 
 
 def _plan(sources: Sequence[str], valid_sources: Sequence[str], encoder: FileEncoder, work: Path) -> list[Task]:

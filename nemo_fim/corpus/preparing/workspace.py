@@ -25,6 +25,15 @@ class Workspace:
     @contextmanager
     def locked(self, shared: bool) -> Iterator[None]:
         """The tasks of a Slurm array share the lock. A run that will publish has it alone."""
+        try:
+            yield from self._holding_lock(shared)
+        except OSError as error:
+            raise FIMError(
+                f"{self.out} could not be written: {error}. Make room, or mend the permissions, and run the same "
+                "command again: it resumes. Any earlier output is unchanged."
+            ) from None
+
+    def _holding_lock(self, shared: bool) -> Iterator[None]:
         self._check_replaceable()
         self.folder.mkdir(parents=True, exist_ok=True)
         path = self.folder / "lock"

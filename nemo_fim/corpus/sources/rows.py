@@ -41,11 +41,19 @@ class RowShard:
             first = next((row for _number, row in read_rows(url) if row is not None), None)
             field = field or (first and text_field(first, None, self.url)) or None
         columns = (*([field] if field else TEXT_FIELDS), *_METADATA)
-        for number, row in read_rows(url, self.part, columns):
-            where = f"{shown(self.url)}, line {number},"
+        for place, row in read_rows(url, self.part, columns):
+            where = f"{shown(self.url)}, {place},"
             if row is not None and (field is None or field not in row):
                 field = text_field(row, field, where)
-            yield to_record(row, field or "", f"{self.name}:{number}", where, options)
+            yield to_record(row, field or "", f"{self.name}:{place.number}", where, options)
+
+
+def checked_rows(url: str, retries: int = 0) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row of a file in which none may be skipped, after the words that name its place."""
+    for place, row in retrying(url, retries, lambda: read_rows(url)):
+        if row is None:
+            raise FIMError(f"{shown(url)}, {place}, is not UTF-8. Save the file as UTF-8.")
+        yield f"{shown(url)}, {place},", row
 
 
 def row_shards(url: str, name: str, stamp: str, size: int, split: str | None) -> list[RowShard]:

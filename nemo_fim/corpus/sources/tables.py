@@ -10,14 +10,15 @@ import zlib
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from nemo_fim.corpus.sources.decoding import wide_encoding
+from nemo_fim.corpus.sources.json_lists import BadJSON, list_items
 from nemo_fim.corpus.sources.network import filesystem, is_remote, shown
 from nemo_fim.errors import FIMError, require
 
 LONGEST_LINE = 64_000_000
-"""In bytes. A JSON list is read whole, so this limits its size too."""
+"""In bytes. It limits an item of a JSON list too."""
 _JSON_SUFFIXES = tuple(
     kind + packing for kind in (".jsonl", ".ndjson", ".json") for packing in ("", ".gz", ".zst", ".zstd")
 )
@@ -26,6 +27,18 @@ _BLOCK = 1 << 20
 
 Row = dict[str, Any] | None
 """None for a line that is not UTF-8."""
+
+
+class Place(NamedTuple):
+    number: int
+    """The line in JSON Lines. Elsewhere the row, counted from 1."""
+
+    line: int | None
+
+    def __str__(self) -> str:
+        if self.line is None:
+            return f"row {self.number}"
+        return f"line {self.line}" + ("" if self.line == self.number else f", row {self.number}")
 
 
 def is_table(url: str) -> bool:
@@ -38,8 +51,8 @@ def is_parquet(url: str) -> bool:
 
 def read_rows(
     url: str, part: tuple[int, int, int] | None = None, columns: Collection[str] | None = None
-) -> Iterator[tuple[int, Row]]:
-    """Each row with its line or row number. `part` comes from `parts_of`. Other `columns` may be None."""
+) -> Iterator[tuple[Place, Row]]:
+    """Each row with its place. `part` comes from `parts_of`. Other `columns` may be None."""
     with ExitStack() as stack:
         if is_parquet(url):
             yield from _parquet_rows(url, _open_seekable(url, stack), part, columns)
@@ -81,10 +94,13 @@ def _name(url: str) -> str:
     return (url.split("?")[0] if is_remote(url) else url).lower()
 
 
+def _first_characters(opening: bytes) -> bytes:
+    return opening.removeprefix(codecs.BOM_UTF8).lstrip()[:2]
+
+
 def _is_one_value(opening: bytes) -> bool:
     """A JSON list, or an object spread over lines."""
-    text = opening.removeprefix(codecs.BOM_UTF8).lstrip()
-    return text.startswith((b"[", b"{\n", b"{\r"))
+    return _first_characters(opening).startswith((b"[", b"{\n", b"{\r"))
 
 
 def _too_long(url: str, number: int) -> FIMError:
@@ -165,23 +181,36 @@ def _unzstd(file: BinaryIO) -> Iterator[bytes]:
         raise EOFError("its last frame does not end")
 
 
-def _json_rows(url: str, file: Any, part: tuple[int, int, int] | None) -> Iterator[tuple[int, Row]]:
+def _json_rows(url: str, file: Any, part: tuple[int, int, int] | None) -> Iterator[tuple[Place, Row]]:
     position, stop, first_number = part or (0, None, 1)
     if position:
         file.seek(position)
+    elif _first_characters(file.peek(_BLOCK)).startswith(b"["):
+        yield from _listed_rows(url, file)
+        return
     elif _is_one_value(file.peek(_BLOCK)):
         value = _parse(url, 1, file.read(LONGEST_LINE))
         if value is None:
             raise FIMError(f"{shown(url)} is not UTF-8. Save it as UTF-8.")
-        for number, row in enumerate(value if isinstance(value, list) else [value], 1):
-            yield number, _as_row(url, number, row)
+        yield Place(1, 1), value
         return
     for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), b""), first_number):
         if not line.isspace() and line.strip() != codecs.BOM_UTF8:
             row = _parse(url, number, line)
-            yield number, None if row is None and line.strip() != b"null" else _as_row(url, number, row)
+            place = Place(number, number)
+            yield place, None if row is None and line.strip() != b"null" else _as_row(url, place, row)
         if (position := position + len(line)) == stop:
             return
+
+
+def _listed_rows(url: str, file: Any) -> Iterator[tuple[Place, Row]]:
+    try:
+        for number, (line, value) in enumerate(list_items(_blocks(file), LONGEST_LINE), 1):
+            yield Place(number, line), _as_row(url, Place(number, line), value)
+    except UnicodeDecodeError:
+        raise FIMError(f"{shown(url)} is not UTF-8. Save it as UTF-8.") from None
+    except BadJSON as bad:
+        raise (_not_json(url, bad.line, bad.cause) if bad.cause else _too_long(url, bad.line)) from None
 
 
 def _parse(url: str, number: int, content: bytes) -> Any:
@@ -195,14 +224,18 @@ def _parse(url: str, number: int, content: bytes) -> Any:
         line, cause = number + error.lineno - 1, f"{error.msg}, column {error.colno}"
     except (RecursionError, ValueError) as error:
         line, cause = number, str(error)
-    raise FIMError(
+    raise _not_json(url, line, cause)
+
+
+def _not_json(url: str, line: int, cause: str) -> FIMError:
+    return FIMError(
         f"{shown(url)}, line {line}, is not JSON ({cause}). Mend or delete the line, or copy the file again."
     )
 
 
-def _as_row(url: str, number: int, value: Any) -> Row:
+def _as_row(url: str, place: Place, value: Any) -> Row:
     if not isinstance(value, dict):
-        raise FIMError(f'{shown(url)}, line {number}, is not a JSON object. Write rows such as {{"content": "..."}}.')
+        raise FIMError(f'{shown(url)}, {place}, is not a JSON object. Write rows such as {{"content": "..."}}.')
     return value
 
 
@@ -217,13 +250,14 @@ def _parquet_file(url: str, file: BinaryIO) -> Any:
 
 def _parquet_rows(
     url: str, file: BinaryIO, part: tuple[int, int, int] | None, columns: Collection[str] | None
-) -> Iterator[tuple[int, Row]]:
+) -> Iterator[tuple[Place, Row]]:
     table = _parquet_file(url, file)
     start, stop, first_number = part or (0, table.num_row_groups, 1)
     names = [name for name in table.schema_arrow.names if columns is None or name in columns]
     unread = dict.fromkeys(table.schema_arrow.names)
     batches = table.iter_batches(64, range(start, stop), names, use_threads=False) if stop > start else ()
     try:
-        yield from enumerate((unread | row for batch in batches for row in batch.to_pylist()), first_number)
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), first_number):
+            yield Place(number, None), unread | row
     except ValueError as error:
         raise FIMError(f"{shown(url)} is damaged ({error}). Copy or download it again.") from None

@@ -1,4 +1,4 @@
-"""Completes a job's config: prepared folders, the preset of `+fim=NAME`, and where indices are cached."""
+"""Completes a job's config: prepared folders, epochs, the preset of `+fim=NAME`, and where indices are cached."""
 
 import copy
 import os
@@ -11,6 +11,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict, read_write
 from nemo_fim.corpus.manifest import DATA_FILE, read_manifest
 from nemo_fim.errors import FIMError, nearest
 from nemo_fim.fim.settings import TOKEN_KEYS, Settings, parse_settings
+from nemo_fim.hosts.nemo.epochs import set_steps, split_blend
 
 _OUR_DATA_KEYS = ("add_fim", "fim", "fim_preset", "allow_changed_resume")
 
@@ -25,7 +26,7 @@ def completed(config: DictConfig) -> DictConfig:
     return duplicate
 
 
-def complete(config: DictConfig) -> None:
+def complete(config: DictConfig, corpus_tokens: int | None = None) -> None:
     """Changes the config in place. A second call changes nothing."""
     if OmegaConf.select(config, "model.data") is None:
         raise FIMError("The config has no model.data section. Name a GPT config with --config-path and --config-name.")
@@ -36,6 +37,9 @@ def complete(config: DictConfig) -> None:
             _use_prepared(config)
         data.allow_changed_resume = data.get("allow_changed_resume", False)
         block = data.fim = _without_missing(data.get("fim") or {})  # NeMo refuses any "???", used or not
+        config.epochs = config.get("epochs")
+        set_steps(config, corpus_tokens)
+        _fit_lengths(config)
         if not uses_fim(config.model):
             return
         if not isinstance(block, dict):
@@ -66,13 +70,21 @@ def fim_settings(model: DictConfig) -> Settings:
     return parse_settings(model.data.fim, "model.data.fim")
 
 
-def split_blend(blend: Any) -> list[tuple[float | None, str]]:
-    """NeMo's list of paths, or of weights and paths in turn."""
-    items = list(blend) if isinstance(blend, list | ListConfig) else [blend]
-    try:
-        return [(float(weight), str(path)) for weight, path in zip(items[::2], items[1::2], strict=True)]
-    except ValueError:
-        return [(None, str(path)) for path in items]
+def _fit_lengths(config: DictConfig) -> None:
+    trainer, model = config.trainer, config.model
+    if config.epochs and trainer.max_steps < trainer.val_check_interval:
+        trainer.val_check_interval = trainer.max_steps  # Lightning refuses a longer one
+    length = model.data.seq_length
+    if model.get("imported") and model.position_embedding_type == "learned_absolute":
+        if length > model.max_position_embeddings:
+            raise FIMError(
+                f"model.encoder_seq_length is {length}, but the imported model has learned "
+                f"{model.max_position_embeddings} positions. Set it to at most that."
+            )
+        # NeMo sizes the table of positions by encoder_seq_length, and the weights have all of it.
+        model.data.seq_length, model.encoder_seq_length = length, model.max_position_embeddings
+    if (window := model.get("window_size")) and length <= window[0] + 1 and not model.get("transformer_engine"):
+        model.unreached_window_size, model.window_size = list(window), None  # `export` still needs it
 
 
 def _without_missing(node: Any) -> Any:

@@ -25,7 +25,7 @@ def check_layout(config: DictConfig, world_size: int) -> None:
         raise FIMError("NeMo 2.4 has no virtual pipeline. Set model.virtual_pipeline_model_parallel_size=null.")
     tensor, pipeline = model.get("tensor_model_parallel_size", 1), model.get("pipeline_model_parallel_size", 1)
     length, positions = model.data.seq_length, model.encoder_seq_length
-    if length > positions or (length < positions and pipeline > 1):
+    if length > positions:
         raise FIMError(f"model.data.seq_length is {length}, but encoder_seq_length is {positions}. Make them equal.")
     problem = next(layout_problems(model, world_size, tensor, pipeline), None)
     if problem is None:

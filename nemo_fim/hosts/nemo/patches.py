@@ -45,6 +45,15 @@ def mend_trainer() -> None:
         ranks.connect(model_provider_func.__self__.trainer)
         return build_model(model_provider_func, **keywords)
 
+    @_around(Model, "fwd_bwd_step")
+    def at_the_datas_length(step: Any, model: Any, *arguments: Any, **keywords: Any) -> Any:
+        """NeMo sizes the pipeline's buffers by the table of positions, which may be longer than the samples."""
+        positions, model.cfg.encoder_seq_length = model.cfg.encoder_seq_length, model.cfg.data.seq_length
+        try:
+            return step(model, *arguments, **keywords)
+        finally:
+            model.cfg.encoder_seq_length = positions
+
     @_around(Model, "setup")
     def name_the_dataset(setup: Any, model: Any, stage: str | None = None) -> None:
         setup(model, stage)

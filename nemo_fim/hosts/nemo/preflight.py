@@ -9,7 +9,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from nemo_fim.corpus.indexed import IndexedCorpus
 from nemo_fim.errors import FIMError, require
-from nemo_fim.hosts.nemo.job import completed, fim_settings, split_blend, uses_fim
+from nemo_fim.hosts.nemo.epochs import split_blend
+from nemo_fim.hosts.nemo.job import completed, fim_settings, uses_fim
 from nemo_fim.hosts.nemo.layout import check_layout
 
 TRIED_VERSIONS = {"nemo-toolkit": "2.4.1", "megatron-core": "0.13.1"}
@@ -37,7 +38,7 @@ def untried_versions() -> Iterator[str]:
             yield f"{package} {found} has not been tried with nemo-fim, which is tested on {tried}."
 
 
-def cautions(model: DictConfig) -> Iterator[str]:
+def cautions(model: DictConfig, steps: int, has_rows: bool) -> Iterator[str]:
     """Settings that run, but perhaps not as the user thinks."""
     if not uses_fim(model):
         return
@@ -48,9 +49,11 @@ def cautions(model: DictConfig) -> Iterator[str]:
         yield "reset_position_ids does nothing with RoPE, which takes no position ids."
     if model.get("context_parallel_size", 1) > 1:
         yield "Context parallelism has not been tried with nemo-fim."
-    if any(each.loss == "middle" for each in settings.with_members()):
+    if (warmup := OmegaConf.select(model, "optim.sched.warmup_steps") or 0) > steps:
+        yield f"The job ends after {steps:,} steps, within model.optim.sched.warmup_steps ({warmup:,}). Lower that."
+    if has_rows or any(each.loss == "middle" for each in settings.with_members()):
         yield (
-            "With loss: middle, samples differ in their trained tokens, and NeMo averages per micro-batch: "
+            "With loss: middle or instructions, samples differ in trained tokens, and NeMo averages per micro-batch: "
             "one with ten trained tokens weighs as much as a full one. A larger micro_batch_size evens this out."
         )
 

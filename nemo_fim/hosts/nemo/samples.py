@@ -19,30 +19,38 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from nemo_fim.errors import FIMError, nearest
-from nemo_fim.hosts.nemo.job import completed, fim_settings, uses_fim
+from nemo_fim.hosts.nemo.job import complete, fim_settings, uses_fim
 from nemo_fim.hosts.nemo.preflight import check_data
 
 
-def load_job(name_or_yaml: str, overrides: Sequence[str]) -> DictConfig:
-    """A YAML file or one of our recipes, with Hydra's overrides."""
+def compose_job(name_or_yaml: str, overrides: Sequence[str], corpus_tokens: int | None = None) -> DictConfig:
+    """A YAML file or one of our recipes, with Hydra's overrides. `corpus_tokens` stands in for a corpus."""
     path, recipes = Path(name_or_yaml), Path(str(files("nemo_fim.conf")))
-    if not path.is_file() and not (path := recipes / f"{name_or_yaml}.yaml").is_file():
+    if not path.is_file() and not (path := recipes / f"{name_or_yaml.removesuffix('.yaml')}.yaml").is_file():
         suggestion = nearest(name_or_yaml, (recipe.stem for recipe in recipes.glob("*.yaml")))
-        raise FIMError(f"{name_or_yaml} is not a prepared folder, a YAML file or a recipe's name.{suggestion}")
+        raise FIMError(
+            f"{name_or_yaml} is not a folder that this command takes, a YAML file or a recipe's name.{suggestion}"
+        )
     try:
         with initialize_config_dir(str(path.parent.absolute()), version_base="1.3"):
             composed = compose(path.name, list(dict.fromkeys(overrides)), return_hydra_config=True)
         HydraConfig.instance().set_config(composed)
         had_cache = composed.get("model", {}).get("data", {}).get("index_mapping_dir")
-        config = completed(composed)
+        complete(config := copy.deepcopy(composed), corpus_tokens)
     except (HydraException, OmegaConfBaseException, YAMLError, UnicodeError) as error:
         raise FIMError(f"{path}: {error}") from None
+    if uses_fim(config.model) and not had_cache and not os.path.isdir(config.model.data.get("index_mapping_dir") or ""):
+        config.model.data.index_mapping_dir = None  # looking at a job should not start its folder
+    return config
+
+
+def load_job(name_or_yaml: str, overrides: Sequence[str]) -> DictConfig:
+    """A job whose samples can be read."""
+    config = compose_job(name_or_yaml, overrides)
     if not uses_fim(config.model):
-        raise FIMError(f"{path} trains without FIM, since model.data.add_fim is not true. Add +fim=starcoder.")
+        raise FIMError(f"{name_or_yaml} trains without FIM, since model.data.add_fim is not true. Add +fim=starcoder.")
     fim_settings(config.model)
     check_data(config.model.data)
-    if not had_cache and not os.path.isdir(config.model.data.get("index_mapping_dir") or ""):
-        config.model.data.index_mapping_dir = None  # looking at a job should not start its folder
     return config
 
 
@@ -63,6 +71,7 @@ def build_split(config: DictConfig, split: int, scratch: str, with_nemos_class: 
         from nemo.collections.nlp.models.language_modeling.megatron_base_model import MegatronBaseModel
         from nemo.utils import logging as nemo_logging
 
+    from nemo_fim.datasets.blends import leaves
     from nemo_fim.datasets.config import GPTFIMDatasetConfig
     from nemo_fim.datasets.gpt import GPTFIMDataset
     from nemo_fim.datasets.mock import MockGPTFIMDataset
@@ -83,8 +92,8 @@ def build_split(config: DictConfig, split: int, scratch: str, with_nemos_class: 
         raise FIMError("The job has no such split. Check splits_string.")
     if not with_nemos_class:
         return ours, ours
-    if ours_config.mock:
-        raise FIMError("NeMo's class cannot read mock data. Give the job a corpus.")
+    if ours_config.mock or any(member._holds_rows for member in leaves(ours)):
+        raise FIMError("NeMo's class cannot read mock data or instruction rows. Give the job a corpus of code.")
     theirs_config = nemo_fim_module.GPTFIMDatasetConfig(_nemos_block(ours_config), **fields, path_to_cache=scratch)
     return ours, _build(nemo_fim_module.GPTFIMDataset, config, theirs_config)[split]
 

@@ -6,6 +6,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from nemo_fim.checkpoints.folders import CONFIG_FILE
 from nemo_fim.errors import USER_ERROR_STATUS, FIMError, require
 
 _NEMO_CONFIG = "megatron_gpt_config"
@@ -88,8 +89,8 @@ def _restore(weights: str, config: Any, trainer: Any) -> Any:
     from nemo.collections.nlp.models.language_modeling.megatron_gpt_sft_model import MegatronGPTSFTModel
     from nemo.collections.nlp.parts.nlp_overrides import NLPSaveRestoreConnector
 
-    if not Path(weights).is_file():
-        raise FIMError(f"model.restore_from_path: {weights} is not a file. It takes a .nemo file.")
+    if not (Path(weights).is_file() or Path(weights, CONFIG_FILE).is_file()):
+        raise FIMError(f"model.restore_from_path: {weights} is not a .nemo file or a folder that `import` wrote.")
     merged = MegatronGPTSFTModel.merge_cfg_with(weights, config)
     connector = NLPSaveRestoreConnector()
     return MegatronGPTModel.restore_from(weights, merged, trainer=trainer, save_restore_connector=connector)

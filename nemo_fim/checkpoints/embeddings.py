@@ -1,0 +1,25 @@
+"""Gives added tokens a start that leaves a model's predictions as they were."""
+
+from collections.abc import Sequence
+
+import torch
+
+_SAMPLED_ROWS, _SPREAD = 1024, 0.5
+
+
+def extended(table: torch.Tensor, rows: int, added: Sequence[int]) -> torch.Tensor:
+    """The table with `rows` rows. Padding rows get the mean, so they are never likelier than the average token.
+
+    Each added token is drawn around the mean with half the table's own spread: distinct, and still unlikely.
+    """
+    if rows == len(table) and not added:
+        return table
+    known = table[: min(added, default=len(table))]
+    mean = sum(block.sum(0, dtype=torch.float32) for block in known.split(_SAMPLED_ROWS)) / len(known)
+    result = table.new_empty(rows, table.shape[1])
+    result[: len(table)], result[len(table) :] = table, mean
+    dice = torch.Generator().manual_seed(0)
+    sampled = known[torch.randint(len(known), (_SAMPLED_ROWS,), generator=dice)].float() - mean
+    mixes = torch.randn(len(added), _SAMPLED_ROWS, generator=dice).to(table.device)
+    result[list(added)] = (mean + _SPREAD * mixes @ sampled / _SAMPLED_ROWS**0.5).to(table.dtype)
+    return result

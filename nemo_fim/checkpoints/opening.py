@@ -1,0 +1,48 @@
+"""Opens a Hugging Face model or a NeMo checkpoint, as a transformers model."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nemo_fim.checkpoints.exporting import NemoCheckpoint
+from nemo_fim.checkpoints.folders import find_checkpoint
+from nemo_fim.checkpoints.published import from_pretrained
+from nemo_fim.tokenizer.adapter import Tokenizer
+from nemo_fim.tokenizer.loading import load_tokenizer
+
+
+class OpenedModel(NamedTuple):
+    config: Any
+    tokenizer: Tokenizer
+    format: str | None
+    version: object
+    """Changes when the weights do."""
+
+    load: Callable[[Any], Any]
+    """Reads the weights, in a torch type or "auto"."""
+
+
+def open_model(name: str, tokenizer_name: str | None) -> OpenedModel:
+    if (path := find_checkpoint(name)) is not None:
+        checkpoint = NemoCheckpoint(path, tokenizer_name)
+
+        def load_exported(dtype: Any) -> Any:
+            with tempfile.TemporaryDirectory() as scratch:
+                checkpoint.save(Path(scratch, "model"))
+                return from_pretrained("AutoModelForCausalLM", f"{scratch}/model", torch_dtype=dtype)
+
+        return OpenedModel(checkpoint.config, checkpoint.tokenizer, checkpoint.format, _stamps(path), load_exported)
+
+    config = from_pretrained("AutoConfig", name)
+    version = (_stamps(Path(name).expanduser()), config._commit_hash)
+
+    def load(dtype: Any) -> Any:
+        return from_pretrained("AutoModelForCausalLM", name, torch_dtype=dtype)
+
+    return OpenedModel(config, load_tokenizer(tokenizer_name or name), None, version, load)
+
+
+def _stamps(path: Path) -> list[tuple[str, int, int]]:
+    files = sorted(file for file in (path, *path.glob("*"), *path.glob("model_weights/*")) if file.is_file())
+    return [(str(file.resolve()), file.stat().st_size, file.stat().st_ctime_ns) for file in files]

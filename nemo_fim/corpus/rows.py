@@ -1,0 +1,42 @@
+"""A corpus of instruction rows: each document is one row, and a third file says which of its ids are trained."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nemo_fim.corpus.manifest import SPLITS, read_manifest
+from nemo_fim.errors import FIMError
+
+RANGES_SUFFIX = ".trained"
+RANGE = np.dtype([("start", "<i4"), ("stop", "<i4"), ("is_fim", "<i4")])
+"""Where a row's answer or middle lies, with its terminator."""
+
+
+def read_trained_ranges(prefix: str | os.PathLike[str] | None) -> NDArray[Any] | None:
+    """None for a corpus of code."""
+    if prefix is None:
+        return None
+    path, split = Path(f"{prefix}{RANGES_SUFFIX}"), Path(prefix).name
+    manifest = read_manifest(path.parent) if split in SPLITS else None
+    if not (manifest and "template" in manifest["settings"]):
+        return np.fromfile(path, RANGE) if path.is_file() else None
+    if not path.is_file() or path.stat().st_size != RANGE.itemsize * manifest["splits"][split]["documents"]:
+        raise FIMError(f"{path} is missing or cut off, so the prompts would be trained. Copy the folder again.")
+    return np.fromfile(path, RANGE)
+
+
+def pack(lengths: NDArray[Any], room: int) -> NDArray[np.int64]:
+    """The first row of each sample, and the count of rows. No row may be longer than `room`."""
+    ends = np.concatenate(([0], lengths.cumsum(dtype=np.int64)))
+    following = (ends.searchsorted(ends + room, side="right") - 1).data
+    firsts = [0]
+    while firsts[-1] < len(lengths):
+        firsts.append(following[firsts[-1]])
+    return np.array(firsts)
+
+
+def packed_samples(lengths: NDArray[Any], room: int) -> int:
+    return len(pack(np.random.RandomState(0).permutation(lengths[lengths <= room]), room)) - 1

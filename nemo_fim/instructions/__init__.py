@@ -1,0 +1,1 @@
+"""Turns instruction rows into ids. No I/O."""

@@ -1,0 +1,1 @@
+"""Estimates the memory and time of a run from its config."""
