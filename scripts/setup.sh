@@ -20,5 +20,5 @@ if [[ $(uname) == Linux ]] && ! nvidia-smi -L >/dev/null 2>&1; then
   # The default build brings gigabytes of CUDA. A configured mirror may have the CPU build; else PyTorch's own index does.
   install "$torch+cpu" || install "$torch" --index-url https://download.pytorch.org/whl/cpu || fail
 fi
-install --editable '.[nemo,prepare,syntax,dev]' || fail
+install --editable '.[nemo,prepare,lora,syntax,dev]' || fail
 cp pyproject.toml .venv/installed.toml

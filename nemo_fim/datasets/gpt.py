@@ -17,6 +17,7 @@ from nemo_fim.corpus.manifest import check_tokenizer
 from nemo_fim.corpus.rows import read_trained_ranges
 from nemo_fim.datasets.config import GPTFIMDatasetConfig
 from nemo_fim.datasets.nodes import NodeParser, open_nodes
+from nemo_fim.datasets.packed import PackedRows
 from nemo_fim.datasets.stored import Sequences
 from nemo_fim.datasets.tensors import TensorMaker
 from nemo_fim.errors import FIMError
@@ -32,16 +33,6 @@ _ABSURD_EPOCHS, _LARGE_INDEX = 1000, 1 << 27
 
 class GPTFIMDataset(GPTDataset):
     """Build it with megatron-core's `BlendedMegatronDatasetBuilder` and a `GPTFIMDatasetConfig`."""
-
-    _holds_rows = False
-
-    def __new__(cls, indexed_dataset: Any = None, dataset_path: str | None = None, *rest: Any, **named: Any) -> Any:
-        # The builder takes one class for a whole blend, and a member may hold instruction rows.
-        if cls is GPTFIMDataset and read_trained_ranges(dataset_path) is not None:
-            from nemo_fim.datasets.packed import PackedRows
-
-            return super().__new__(PackedRows)
-        return super().__new__(cls)
 
     def __init__(
         self,
@@ -61,10 +52,15 @@ class GPTFIMDataset(GPTDataset):
         vocabulary = config._vocabulary(settings)
         self._sequences = Sequences(indexed_dataset)
         self._fingerprint = self._sequences.fingerprint()
+        self._length: int = config.sequence_length + config.add_extra_token_to_sequence
+        self._rows = None
+        if (ranges := read_trained_ranges(dataset_path)) is not None:
+            self._rows = PackedRows(self._sequences, ranges, settings.loss)
+            self._fingerprint = hashlib.sha256(self._fingerprint.encode() + ranges.tobytes()).hexdigest()[:32]
         super().__init__(indexed_dataset, dataset_path, indexed_indices, num_samples, index_split, config)
 
         nodes: NodeSource | None = None
-        if settings.uses("syntax") and settings.rate and not self._holds_rows:
+        if settings.uses("syntax") and settings.rate and not self._rows:
             parser = NodeParser(vocabulary, settings.language or ("python" if config.mock else None), dataset_path)
             nodes = open_nodes(parser, self._sequences, self._fingerprint, self._cache_folder())
         draws = Draws(config.random_seed, index_split.name, self._fingerprint)
@@ -90,8 +86,7 @@ class GPTFIMDataset(GPTDataset):
         return item
 
     def _sample(self, idx: int) -> Sample:
-        length = self.config.sequence_length + self.config.add_extra_token_to_sequence
-        return self._transform(self._excerpts(idx), length)
+        return self._rows.sample(idx) if self._rows else self._transform(self._excerpts(idx), self._length)
 
     def _excerpts(self, idx: int) -> list[Excerpt]:
         """The window that GPTDataset would read."""
@@ -115,6 +110,11 @@ class GPTFIMDataset(GPTDataset):
 
     def _build_document_sample_shuffle_indices(self) -> tuple[NDArray[Any], ...]:
         self._identify()
+        if self._rows:
+            key = f"{self.config.random_seed} {self.index_split.name} {self._fingerprint}"
+            self._rows.arrange(self.indices, self._length, self.num_samples, key, self.dataset_path)
+            self._index_files = [None]
+            return self._rows.order, self._rows.firsts, np.zeros(0, dtype=np.int32)
         indices = super()._build_document_sample_shuffle_indices()
         if self._cache_folder() and not isinstance(indices[0], np.memmap):
             indices = super()._build_document_sample_shuffle_indices()  # now mapped from the files just written

@@ -57,13 +57,14 @@ class Audit:
     def _read(self, index: int, item: dict[str, Any]) -> tuple[int, Served, list[int], list[str]]:
         member, own_index = locate(self._ours, index)
         dataset, checker = self._members[member], self._checkers[member]
-        excerpts, has_extra_token = dataset._excerpts(own_index), dataset.config.add_extra_token_to_sequence
-        if dataset._holds_rows:
-            served, findings = read_rows(item, excerpts, dataset._ranges, has_extra_token)
+        has_extra_token = dataset.config.add_extra_token_to_sequence
+        if dataset._rows:
+            excerpts = dataset._rows.excerpts(own_index)
+            served, findings = read_rows(item, excerpts, dataset._rows.ranges, has_extra_token)
         else:
             record = dataset._sample(own_index).examples if self._audited is self._ours else None
             served = read_sample(item, checker.transform, record, has_extra_token)
-            findings = checker.check(served, excerpts)
+            findings = checker.check(served, excerpts := dataset._excerpts(own_index))
         for breach in findings.breaches:
             self._breaches[breach].append(index)
         self._chances += [(member, chance) for chance in findings.chances]
@@ -90,7 +91,7 @@ class Audit:
             # White space at the end of an excerpt may be split another way in the whole text.
             heads = (_without_trailing_space(stored[:_TOKENS_CHECKED], checker) for stored in documents)
             # A prompt and its answer are encoded apart, so a row need not encode back to its ids.
-            foreign = 0 if dataset._holds_rows else sum(checker.is_own_encoding(head) is not True for head in heads)
+            foreign = 0 if dataset._rows else sum(checker.is_own_encoding(head) is not True for head in heads)
             for breach, count in (("no_end_tokens", unended), ("other_tokenizer", foreign)):
                 if count > len(documents) / 4:
                     self._breaches[breach] += [None] * int(count)

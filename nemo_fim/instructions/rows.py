@@ -117,7 +117,8 @@ class RowEncoder:
         if row.is_fim or not row.answer.strip():
             return False
         prompt, answer = (
-            sum(len(each.encode()) + 1 if isinstance(each, str) else 1 for each in part) for part in self._render(row)
+            1 + sum(len(each.encode()) + 1 if isinstance(each, str) else 1 for each in part)
+            for part in self._render(row)
         )
         # Normalising can lengthen text that is not ASCII.
         factor = 1 if all(text.isascii() for text in row[:3]) else 3
@@ -137,7 +138,9 @@ class RowEncoder:
             return built.ids, [*codec.encode_unchecked(row.answer), built.stop_ids[0]]
         prompt, answer = self._render(row)
         opening = codec.encode_unchecked(answer.pop(0)) if isinstance(answer[0], str) else []  # type: ignore[arg-type]
-        return encode_segments(codec, prompt, False), opening + encode_segments(codec, answer, True)
+        return self._template.opening + encode_segments(codec, prompt, False), opening + encode_segments(
+            codec, answer, True
+        )
 
     def _shortened_prompt(self, row: Row, room: int) -> list[int]:
         """The template stays whole. A row loses the end of its text, or the code that is furthest from its middle."""

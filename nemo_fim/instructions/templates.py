@@ -45,6 +45,14 @@ class Template:
                 f"template cannot be {name!r}. Give deepseek, chat, or text with {{instruction}} and then {{output}}."
             )
 
+    @property
+    def opening(self) -> list[int]:
+        """BOS, if the tokenizer adds one and the template does not. A chat template spells its own."""
+        tokenizer = self._codec.tokenizer
+        if self._text is None or tokenizer.bos is None or not opens_with_bos(tokenizer):
+            return []
+        return [] if self._text.startswith(tokenizer.detokenize([tokenizer.bos])) else [tokenizer.bos]
+
     def check(self) -> None:
         """Not done on construction, since rows of prefix, middle and suffix need no template."""
         tokenizer = self._codec.tokenizer
@@ -71,9 +79,6 @@ class Template:
             opening, _, closing = self._text.partition("{output}")
             prompt = _FIELD.sub(lambda found: mark + texts[found[1]] + mark, opening)
             answer = texts["output"] + mark + closing
-            tokenizer = self._codec.tokenizer
-            if opens_with_bos(tokenizer) and not prompt.startswith(bos := tokenizer.detokenize([tokenizer.bos or 0])):
-                prompt = bos + prompt
         ended = self._segments(answer, mark)
         last = max((at for at, segment in enumerate(ended) if isinstance(segment, tuple)), default=None)
         if last is None:

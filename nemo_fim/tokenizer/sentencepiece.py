@@ -1,6 +1,6 @@
 """A SentencePiece model, with the tokens that a wrapper added after it.
 
-The model is read at the wire level because sentencepiece's own protobuf classes do not import beside NeMo's protobuf.
+The model is read at the wire level because the latest sentencepiece's protobuf classes do not import beside NeMo's.
 """
 
 from collections.abc import Iterator, Mapping

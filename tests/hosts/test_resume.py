@@ -39,6 +39,16 @@ def test_a_renamed_checkpoint_resumes_with_other_workers_and_a_moved_corpus(job,
     assert sorted(os.listdir(moved)) == ["other.bin", "other.idx"]  # permissions alone would not stop root
 
 
+def test_a_resumed_blend_reads_on_to_the_end_of_its_data(job, corpus, tmp_path):
+    """A blend has no samples to spare, and NeMo's loader would run dry before the last step."""
+    blend = (*job, f"model.data.data_prefix=[1,{corpus},1,{corpus}]", "model.micro_batch_size=4")
+    first = train(tmp_path / "first", *blend, "trainer.max_steps=7").succeeded()
+    checkpoint = shutil.copytree(first.checkpoint("*step=3-*"), tmp_path / "third")
+    resume = ("trainer.max_steps=7", f"model.resume_from_checkpoint={checkpoint}")
+    second = train(tmp_path / "second", *blend, *resume, NO_SAVING).succeeded()
+    assert second.batches() == {step: batch for step, batch in first.batches().items() if step >= 3}
+
+
 def test_a_changed_resume_names_each_difference_and_stops(job, kit, renamed, tmp_path):
     save_tokenizer(with_special_tokens(kit.tokenizer, ["<new>"])[0], tmp_path / "tokenizer")
     corpus = write_corpus(tmp_path / "data" / "code", map(kit.document, short_files()[:-1]))

@@ -50,7 +50,21 @@ class Probe(Callback):
                 time.sleep(float(os.environ.get("PROBE_SLEEP", 0)))
             loss = training_step(model, dataloader_iter)
             write(model, loss=float(loss))
+            if model.trainer.global_step == 1 and not torch.cuda.is_available():
+                write_memory(model)
             return loss
+
+        def write_memory(model):
+            states = model.optimizers(use_pl_optimizer=False).state.values()
+            tensors = {
+                "weights": model.parameters(),
+                "gradients": (each.grad for each in model.parameters() if each.grad is not None),
+                "optimizer": (
+                    each for state in states for each in state.values() if torch.is_tensor(each) and each.ndim
+                ),
+            }
+            sizes = {kind: sum(each.nbytes for each in own) for kind, own in tensors.items()}
+            (folder / f"memory{torch.distributed.get_rank()}.json").write_text(json.dumps(sizes))
 
         def refuse_network(event, arguments):
             if event == "socket.connect" and isinstance(arguments[1], tuple) and arguments[1][0] != "127.0.0.1":

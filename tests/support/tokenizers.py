@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import sentencepiece
+from sentencepiece import sentencepiece_model_pb2
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
-from transformers.utils import sentencepiece_model_pb2_new
 
 from nemo_fim import load_tokenizer
 from nemo_fim.fim.formats import FORMATS, required_tokens
@@ -138,6 +138,6 @@ def _train_sentencepiece(kind, texts, folder):
         minloglevel=2,
     )
     (folder / "tokenizer.model").write_bytes(model.getvalue())
-    proto = sentencepiece_model_pb2_new.ModelProto.FromString(model.getvalue())
+    proto = sentencepiece_model_pb2.ModelProto.FromString(model.getvalue())
     proto.normalizer_spec.add_dummy_prefix = False
     return sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString()).encode

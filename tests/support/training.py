@@ -100,7 +100,7 @@ def start(folder, *arguments, command=SCRIPT, **variables):
 
 def finish(folder, *processes):
     try:
-        statuses = [process.wait(600) for process in processes]
+        statuses = [process.wait(300) for process in processes]
     finally:
         for process in processes:
             process.kill()

@@ -1,11 +1,13 @@
 """Every change that we make to NeMo, on every platform."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.utils import get_blend_from_list
+from nemo.collections.nlp.data.language_modeling.megatron.data_samplers import MegatronPretrainingSampler
 from nemo.collections.nlp.models.language_modeling import megatron_gpt_model as nemo_gpt
 from nemo.collections.nlp.parts.megatron_trainer_builder import MegatronTrainerBuilder
 from omegaconf import DictConfig
@@ -44,6 +46,13 @@ def mend_trainer() -> None:
     def connect_ranks_first(build_model: Any, model_provider_func: Any, **keywords: Any) -> Any:
         ranks.connect(model_provider_func.__self__.trainer)
         return build_model(model_provider_func, **keywords)
+
+    @_around(MegatronPretrainingSampler, "__len__")
+    def from_the_first_sample(remaining: Any, sampler: Any) -> int:
+        """Lightning takes a resumed run's steps off this length again, and would start the data over too soon."""
+        whole = copy.copy(sampler)
+        whole.consumed_samples = 0
+        return remaining(whole)
 
     @_around(Model, "fwd_bwd_step")
     def at_the_datas_length(step: Any, model: Any, *arguments: Any, **keywords: Any) -> Any:

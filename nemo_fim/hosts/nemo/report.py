@@ -7,10 +7,8 @@ from typing import Any
 from lightning.pytorch import Callback
 from nemo.utils import logging
 
-from nemo_fim.corpus.rows import packed_samples
 from nemo_fim.datasets.blends import leaves
 from nemo_fim.datasets.gpt import GPTFIMDataset
-from nemo_fim.datasets.packed import PackedRows
 from nemo_fim.hosts.nemo.preflight import cautions
 
 _FEW_EPOCHS = 4
@@ -22,15 +20,15 @@ def log_start(model: Any) -> None:
     if not model.trainer.is_global_zero or not hasattr(model, "_train_ds"):
         return
     members = leaves(model._train_ds)
-    has_rows = any(isinstance(member, PackedRows) for member in members)
+    has_rows = any(getattr(member, "_rows", None) for member in members)
     for caution in cautions(model.cfg, model.trainer.max_steps, has_rows):
         logging.warning(f"nemo-fim: {caution}")
-    dataset_type = GPTFIMDataset if has_rows else type(members[0])
+    dataset_type = type(members[0])
     logging.info(f"nemo-fim: the dataset is {dataset_type.__module__}.{dataset_type.__name__}")
     if not isinstance(members[0], GPTFIMDataset):
         return
     _log_epochs(model)
-    if not (members := [member for member in members if not isinstance(member, PackedRows)]):
+    if not (members := [member for member in members if not member._rows]):
         logging.warning("nemo-fim: the data is all instruction rows. Blend in code, or the model may forget infilling.")
         return
     for member in members:
@@ -53,9 +51,8 @@ def _log_epochs(model: Any) -> None:
     samples = steps * model.cfg.global_batch_size
     logging.info(f"nemo-fim: training on {samples * length:,} tokens in {steps:,} steps")
     for member, share in zip(leaves(dataset), getattr(dataset, "weights", [1]), strict=True):
-        lengths = member._sequences.lengths[member.indices]
-        tokens = int(lengths.sum(dtype="int64"))
-        per_epoch = packed_samples(lengths, length + 1) if isinstance(member, PackedRows) else tokens / length
+        tokens = int(member._sequences.lengths[member.indices].sum(dtype="int64"))
+        per_epoch = member._rows.samples_per_epoch if member._rows else tokens / length
         epochs = share / sum(getattr(dataset, "weights", [1])) * samples / per_epoch
         line = f"nemo-fim: {epochs:,.2f} epochs of {member.dataset_path or 'mock data'}, which has {tokens:,} tokens"
         if round(epochs, 1) > _FEW_EPOCHS:

@@ -92,7 +92,7 @@ def build_split(config: DictConfig, split: int, scratch: str, with_nemos_class: 
         raise FIMError("The job has no such split. Check splits_string.")
     if not with_nemos_class:
         return ours, ours
-    if ours_config.mock or any(member._holds_rows for member in leaves(ours)):
+    if ours_config.mock or any(member._rows for member in leaves(ours)):
         raise FIMError("NeMo's class cannot read mock data or instruction rows. Give the job a corpus of code.")
     theirs_config = nemo_fim_module.GPTFIMDatasetConfig(_nemos_block(ours_config), **fields, path_to_cache=scratch)
     return ours, _build(nemo_fim_module.GPTFIMDataset, config, theirs_config)[split]
