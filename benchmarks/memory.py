@@ -57,15 +57,16 @@ def weights(folder: Path) -> None:
     from real_code import save_tokenizer
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model("gpt_bigcode", n_layer=24, n_embd=2048, n_head=16, n_positions=8192, vocab_size=49280)
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, torch_dtype=torch.bfloat16)
-    model.to_empty(device="cpu").tie_weights()
-    model.save_pretrained(save_tokenizer(folder / "1b"))
+    for name, layers, hidden in (("next to nothing", 1, 16), ("StarCoderBase 1B's shape", 24, 2048)):
+        sizes = {"n_layer": layers, "n_embd": hidden, "n_head": 16, "n_positions": 8192, "vocab_size": 49280}
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(
+                AutoConfig.for_model("gpt_bigcode", **sizes), torch_dtype=torch.bfloat16
+            )
+        model.to_empty(device="cpu").tie_weights()
+        model.save_pretrained(save_tokenizer(folder / name))
     del model
-    imports = "import nemo_fim.checkpoints.importing, transformers.models.llama.modeling_llama"
-    print(f"The libraries alone: {peak_megabytes(sys.executable, '-c', imports):,.0f} MB")
-    for number, name in enumerate((folder / "1b", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M")):
+    for number, name in enumerate((*sorted(folder.iterdir()), "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M")):
         nemo, back = folder / f"nemo{number}", folder / f"back{number}"
         importing = peak_megabytes(*NEMO_FIM, "import", name, "--out", nemo)
         exporting = peak_megabytes(*NEMO_FIM, "export", nemo, "--out", back)

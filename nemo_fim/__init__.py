@@ -12,14 +12,18 @@ if TYPE_CHECKING:
     from nemo_fim.datasets.instructions import InstructionDataset, PaddingCollator, PipelineCollator
     from nemo_fim.datasets.mock import MockGPTFIMDataset
     from nemo_fim.fim.prompt import build_prompt
+    from nemo_fim.streaming.pytorch import FIMStream
+    from nemo_fim.streaming.stream import NumpyFIMStream
     from nemo_fim.tokenizer.loading import load_tokenizer
 
 __all__ = [
     "FIMError",
+    "FIMStream",
     "GPTFIMDataset",
     "GPTFIMDatasetConfig",
     "InstructionDataset",
     "MockGPTFIMDataset",
+    "NumpyFIMStream",
     "PaddingCollator",
     "PipelineCollator",
     "build_prompt",
@@ -28,10 +32,12 @@ __all__ = [
 
 # Hydra imports this package in every program of the environment, so names load on first use.
 _HOMES = {
+    "FIMStream": "streaming.pytorch",
     "GPTFIMDataset": "datasets.gpt",
     "GPTFIMDatasetConfig": "datasets.config",
     "InstructionDataset": "datasets.instructions",
     "MockGPTFIMDataset": "datasets.mock",
+    "NumpyFIMStream": "streaming.stream",
     "PaddingCollator": "datasets.instructions",
     "PipelineCollator": "datasets.instructions",
     "build_prompt": "fim.prompt",

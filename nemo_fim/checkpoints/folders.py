@@ -16,6 +16,7 @@ CONFIG_FILE, WEIGHTS_FOLDER = "model_config.yaml", "model_weights"
 """The names inside a .nemo file. NeMo restores from a folder of them too."""
 
 RECIPE = "finetune"
+ADAPTER_FILE = "adapter_config.json"
 
 
 def imported_format(name: str) -> str | None:

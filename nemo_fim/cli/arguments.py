@@ -3,10 +3,13 @@
 import argparse
 import os
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from nemo_fim.corpus.cleaning.filters import OPTIONAL_REASONS
 from nemo_fim.corpus.sources.decoding import decode
+from nemo_fim.corpus.sources.records import LARGEST_FILE, SourceOptions
 from nemo_fim.errors import FIMError
 
 
@@ -23,6 +26,39 @@ def within(kind: type, lowest: float, highest: float = float("inf")) -> Callable
 def default_workers() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores, 16)
+
+
+def add_source_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("sources").add_argument
+    add("--include", action="append", metavar="PATTERN", help="take only such paths, written as in .gitignore")
+    add("--exclude", action="append", metavar="PATTERN", help="leave such paths out")
+    add(
+        "--keep",
+        action="append",
+        choices=OPTIONAL_REASONS,
+        metavar="REASON",
+        help=f"turn off one of these filters: {', '.join(OPTIONAL_REASONS)}",
+    )
+    add(
+        "--max-file-bytes",
+        type=within(int, 1, LARGEST_FILE),
+        metavar="N",
+        help=f"default: {SourceOptions.max_file_bytes}",
+    )
+    add("--text-field", metavar="NAME", help="default: content, text or code")
+    add(
+        "--limit", type=within(int, 1), metavar="N", help="read only the first N files or rows of each source and split"
+    )
+    add("--retries", type=within(int, 0), metavar="N", help=f"default: {SourceOptions.retries}")
+    add("--config", metavar="NAME", help="a Hub data set's configuration")
+    add("--data-dir", metavar="PATH", help="a folder within a Hub data set")
+    add("--revision", help="a Hub data set's commit, tag or branch")
+    add("--cache-dir", type=os.path.abspath, metavar="DIR", help="keep the Hub's files here instead of streaming them")
+
+
+def source_options(given: argparse.Namespace) -> dict[str, Any]:
+    """Those that the user set."""
+    return {each.name: value for each in fields(SourceOptions) if (value := getattr(given, each.name)) is not None}
 
 
 def add_template_arguments(parser: argparse.ArgumentParser) -> None:

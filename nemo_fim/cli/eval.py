@@ -20,7 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     scored = parser.add_mutually_exclusive_group(required=True)
     scored.add_argument(
-        "--model", metavar="M", help="a Hugging Face model, a NeMo checkpoint, or an OpenAI-style endpoint's URL"
+        "--model",
+        metavar="M",
+        help="a Hugging Face model, an adapter, a NeMo checkpoint, or an OpenAI-style endpoint's URL",
     )
     scored.add_argument("--completions", metavar="FILE", help="rows of task_id and completion")
     add("--baseline", metavar="M", help="a model, URL or completions file to compare with")

@@ -7,7 +7,7 @@ import os
 import sys
 from contextlib import redirect_stdout
 
-from nemo_fim.cli import demo, eval, export, import_, inspect, plan, prepare, train
+from nemo_fim.cli import demo, eval, export, import_, inspect, lora, plan, prepare, train
 from nemo_fim.errors import USER_ERROR_STATUS, FIMError
 from nemo_fim.version import __version__
 
@@ -17,6 +17,7 @@ _REPORTING_COMMANDS = {
     "prepare": prepare,
     "inspect": inspect,
     "plan": plan,
+    "lora": lora,
     "export": export,
     "eval": eval,
 }
@@ -42,6 +43,8 @@ def main(arguments: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("nemo-fim: interrupted.", file=sys.stderr)
         return _INTERRUPTED_STATUS
+    if not report:  # only the first rank of a job reports
+        return 0
     text = json.dumps(report) if options.json else command.describe(report)
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -7,9 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from nemo_fim.checkpoints.folders import RECIPE, imported_format
-from nemo_fim.cli.arguments import add_template_arguments, default_workers, template_options, within
+from nemo_fim.cli.arguments import (
+    add_source_arguments,
+    add_template_arguments,
+    default_workers,
+    source_options,
+    template_options,
+    within,
+)
 from nemo_fim.cli.train import finetune_line, path_override, train_line
-from nemo_fim.corpus.cleaning.filters import LARGEST_FILE, OPTIONAL_REASONS
 from nemo_fim.corpus.preparing.options import PrepareOptions
 from nemo_fim.corpus.sources.records import SourceOptions
 from nemo_fim.errors import FIMError
@@ -32,21 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokenizer", required=True, help="folder, file, or name on the Hugging Face Hub")
     parser.add_argument("--out", required=True, type=Path, metavar="DIR")
 
-    add = parser.add_argument_group("sources").add_argument
-    add("--include", metavar="PATTERN", help="take only such paths, written as in .gitignore", **repeated)
-    add("--exclude", metavar="PATTERN", help="leave such paths out", **repeated)
-    add("--text-field", metavar="NAME", help="default: content, text or code")
-    add(
-        "--limit",
-        type=within(int, 1),
-        metavar="N",
-        help="read only the first N files or rows of each source and split",
-    )
-    add("--retries", type=within(int, 0), default=defaults.sources.retries, metavar="N", help="default: %(default)s")
-    add("--config", metavar="NAME", help="a Hub data set's configuration")
-    add("--data-dir", metavar="PATH", help="a folder within a Hub data set")
-    add("--revision", help="a Hub data set's commit, tag or branch")
-    add("--cache-dir", type=os.path.abspath, metavar="DIR", help="keep the Hub's files here instead of streaming them")
+    add_source_arguments(parser)
 
     add = parser.add_argument_group("documents").add_argument
     add("--format", choices=FORMATS, help="default: an imported model's, else starcoder")
@@ -62,20 +54,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_template_arguments(parser)
 
     add = parser.add_argument_group("cleaning").add_argument
-    add(
-        "--keep",
-        choices=OPTIONAL_REASONS,
-        metavar="REASON",
-        help=f"turn off one of: {', '.join(OPTIONAL_REASONS)}",
-        **repeated,
-    )
-    add(
-        "--max-file-bytes",
-        type=within(int, 1, LARGEST_FILE),
-        default=defaults.sources.max_file_bytes,
-        metavar="N",
-        help="default: %(default)s",
-    )
     add("--near-duplicates", action="store_true", help="remove near duplicates, with MinHash")
     add(
         "--similarity",
@@ -116,16 +94,7 @@ def run(given: argparse.Namespace) -> dict[str, Any]:
     from nemo_fim.tokenizer.loading import load_tokenizer
 
     imported = imported_format(given.tokenizer)
-    sources = SourceOptions(
-        include=tuple(given.include),
-        exclude=tuple(given.exclude),
-        max_file_bytes=LARGEST_FILE if "oversized" in given.keep else given.max_file_bytes,
-        keep=frozenset(given.keep),
-        **{
-            key: getattr(given, key)
-            for key in ("text_field", "limit", "retries", "config", "data_dir", "revision", "cache_dir")
-        },
-    )
+    sources = SourceOptions.of(**source_options(given))
     options = PrepareOptions(
         sources=sources,
         headers=not given.no_headers,

@@ -50,6 +50,9 @@ class IndexedCorpus:
             raise FIMError(f"{data} {cause}: it has {actual:,} bytes, and {index.name} lists {expected:,}. {_REMAKE}")
         self._ids = np.asarray(np.memmap(data, dtype, "r"))
 
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return IndexedCorpus, (self.prefix,)
+
     def __len__(self) -> int:
         return len(self.lengths)
 

@@ -26,16 +26,21 @@ LARGEST_TABLED_CORPUS = 250_000_000
 """In tokens. One rank builds the table while the others wait, and a larger one would outlast their time-out."""
 _RECENT_BYTES = 32 << 20
 
+Languages = list[list[str | None]]
+"""Of each file of each sequence."""
+
 
 class NodeParser:
     """Parses the file that a piece belongs to, and remembers the most recent ones."""
 
-    def __init__(self, vocabulary: Vocabulary, language: str | None, path: str | None) -> None:
+    def __init__(self, vocabulary: Vocabulary, language: str | None, corpus: str | Languages | None) -> None:
+        """`corpus` is a data prefix, or the languages themselves."""
         self._vocabulary, self._language = vocabulary, language
-        self._catalog = path if has_catalog(path) else None
-        if self._catalog is None and language is None:
+        self._languages = corpus if isinstance(corpus, list) else None
+        self._catalog = None if isinstance(corpus, list) or not has_catalog(corpus) else corpus
+        if self._catalog is None and self._languages is None and language is None:
             raise FIMError(
-                f"fim.spans has syntax, but {path} was not made by `nemo-fim prepare`, so its files' languages are "
+                f"fim.spans has syntax, but {corpus} was not made by `nemo-fim prepare`, so its files' languages are "
                 f"not known. Set fim.language to one of {', '.join(LANGUAGES)}."
             )
         self.divider = Divider(vocabulary)
@@ -84,15 +89,18 @@ class NodeParser:
         return first in self._vocabulary.header_tokens - self._vocabulary.path_separators
 
     def _language_of(self, piece: Piece) -> str | None:
-        if self._catalog is None:
+        if self._languages is not None:
+            files = self._languages[piece.excerpt.sequence]
+        elif self._catalog is not None:
+            files = [file["language"] for file in catalog_entry(self._catalog, piece.excerpt.sequence)["files"]]
+        else:
             return self._language
-        files = catalog_entry(self._catalog, piece.excerpt.sequence)["files"]
         separators = (
             int((piece.excerpt.stored[: piece.origin] == self._vocabulary.separator).sum()) if piece.origin else 0
         )
         if len(files) > 1 and not separators:
             return None
-        return files[max(separators - 1, 0)]["language"] or self._language
+        return files[max(separators - 1, 0)] or self._language
 
 
 class NodeTable:

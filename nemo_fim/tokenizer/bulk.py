@@ -2,8 +2,9 @@
 
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ class BulkEncoder:
         probe = PROBE + "".join(f"a{token['content']} {token['content']}\n" for token in spec["added_tokens"][:500])
         self._spec = json.dumps(spec)
         try:
-            agrees = self._fast(probe).tolist() == codec.encode_unchecked(probe)
+            agrees = self._fast([probe])[0].tolist() == codec.encode_unchecked(probe)
         except (ImportError, ValueError) as error:
             logger.info("Encoding with tokenizers, which is slower than fastokens: %s", error)
             agrees = False
@@ -39,22 +40,36 @@ class BulkEncoder:
 
     def encode(self, text: str, size: int) -> tuple[NDArray[Any], bool]:
         """The ids of plain text that has `size` bytes, and whether they spell as many."""
-        if self._spec is not None:
-            try:
-                ids = self._fast(text)
-                if self.codec.byte_counts.take(ids).sum() == size:
-                    return ids, True
-            except ValueError:  # a byte that the vocabulary lacks, or a limit of its regular expressions
-                pass
-        ids = np.array(self.codec.encode_unchecked(text), dtype=np.uint32)
-        return ids, bool(self.codec.byte_counts.take(ids).sum() == size)
+        return self.encode_batch([(text, size)])[0]
+
+    def encode_batch(self, texts: Sequence[tuple[str, int]]) -> list[tuple[NDArray[Any], bool]]:
+        def checked(ids: NDArray[Any], size: int) -> tuple[NDArray[Any], bool]:
+            return ids, bool(self.codec.byte_counts.take(ids).sum() == size)
+
+        def slowly(text: str, size: int) -> tuple[NDArray[Any], bool]:
+            return checked(np.array(self.codec.encode_unchecked(text), dtype=np.uint32), size)
+
+        if self._spec is None:
+            return [slowly(*each) for each in texts]
+        try:
+            quick = self._fast([text for text, _size in texts])
+        except ValueError:  # a byte that the vocabulary lacks, or a limit of its regular expressions
+            if half := len(texts) // 2:
+                return self.encode_batch(texts[:half]) + self.encode_batch(texts[half:])
+            return [slowly(*texts[0])]
+        results = (checked(ids, size) for ids, (_text, size) in zip(quick, texts, strict=True))
+        return [result if result[1] else slowly(*each) for result, each in zip(results, texts, strict=True)]
+
+    def _fast(self, texts: list[str]) -> list[NDArray[np.uint32]]:
+        ids, offsets = self._library.encode_batch_flat(texts, split_special_tokens=True)
+        flat = np.frombuffer(ids, dtype=np.uint32)
+        return [flat[start:stop] for start, stop in pairwise(np.frombuffer(offsets, dtype=np.uint64).tolist())]
 
     @cached_property
-    def _fast(self) -> Callable[[str], NDArray[np.uint32]]:
+    def _library(self) -> Any:
         import fastokens
 
-        encode = fastokens.Tokenizer.from_json_str(self._spec or "").encode_batch_flat
-        return lambda text: np.frombuffer(encode([text], split_special_tokens=True)[0], dtype=np.uint32)
+        return fastokens.Tokenizer.from_json_str(self._spec or "")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_fast"}
+        return {name: value for name, value in vars(self).items() if name != "_library"}

@@ -4,10 +4,8 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import partial
 
-from nemo_fim.corpus.sources.network import retrying
-from nemo_fim.corpus.sources.tables import Place, read_rows
+from nemo_fim.corpus.sources.rows import checked_rows
 from nemo_fim.errors import FIMError
 
 logger = logging.getLogger(__name__)
@@ -22,7 +20,7 @@ class Solutions:
     def __init__(self, files: Iterable[str], retries: int) -> None:
         self.by_longest_word: dict[str, list[str]] = defaultdict(list)
         for file in files:
-            solutions = sorted({_solution(file, *row) for row in retrying(file, retries, partial(read_rows, file))})
+            solutions = sorted({_solution(*row) for row in checked_rows(file, retries)})
             usable = [solution for solution in solutions if len(_squeezed(solution)) >= _SHORTEST]
             if not usable:
                 raise FIMError(
@@ -46,10 +44,8 @@ def _squeezed(text: str) -> str:
     return "".join(text.split())
 
 
-def _solution(file: str, place: Place, row: dict[str, object] | None) -> str:
+def _solution(where: str, row: dict[str, object]) -> str:
     for field in _SOLUTION_FIELDS:
-        if row and isinstance(solution := row.get(field), str):
+        if isinstance(solution := row.get(field), str):
             return solution
-    raise FIMError(
-        f"{file}, {place}, has no {' or '.join(_SOLUTION_FIELDS)} field. Its fields are: {', '.join(row or ())}."
-    )
+    raise FIMError(f"{where} has no {' or '.join(_SOLUTION_FIELDS)} field. Its fields are: {', '.join(row)}.")

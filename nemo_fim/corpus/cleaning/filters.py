@@ -20,9 +20,6 @@ OPTIONAL_REASONS = (
 )
 """`--keep` turns these off."""
 
-LARGEST_FILE = 64_000_000
-"""In bytes, even with `--keep oversized`: encoding takes many times a file's size in memory."""
-
 _GENERATED = re.compile(
     rb"^[ \t]*(?:#|//|/\*|\*|--|<!--|;|\"\"\")[^\n]{0,120}?(?:@generated\b|do not (?:edit|modify)\b|auto-?generated"
     rb"|automatically generated|generated (?:automatically|by the protocol)"

@@ -1,6 +1,8 @@
-"""Cleans one record and turns it into ids."""
+"""Cleans records and turns them into ids."""
 
 import hashlib
+from collections.abc import Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,16 +12,23 @@ from nemo_fim.corpus.cleaning.benchmarks import Solutions
 from nemo_fim.corpus.cleaning.filters import reason_to_skip
 from nemo_fim.corpus.preparing.options import PrepareOptions
 from nemo_fim.corpus.sources.records import Record
-from nemo_fim.fim.documents import File, Segment, file_segments, repository_segments
-from nemo_fim.fim.families import fim_block, with_format
-from nemo_fim.fim.formats import FORMATS
-from nemo_fim.fim.settings import parse_settings
-from nemo_fim.fim.vocabulary import bind
-from nemo_fim.tokenizer.adapter import Tokenizer
+from nemo_fim.fim.documents import File, Segment, encode_segments, file_segments, repository_segments
+from nemo_fim.fim.formats import Format
 from nemo_fim.tokenizer.bulk import BulkEncoder
+from nemo_fim.tokenizer.codec import Codec
 
 Ids = NDArray[Any]
+Piece = int | tuple[str, int]
+"""A special token, or text with its size in bytes."""
+
 _NO_IDS = np.zeros(0, dtype=np.uint32)
+
+
+class Cleaned(NamedTuple):
+    record: Record
+    content: bytes
+    digest: bytes
+    """Equal for copies, whatever their line endings."""
 
 
 class EncodedFile(NamedTuple):
@@ -28,8 +37,6 @@ class EncodedFile(NamedTuple):
     named_start: Ids
     bare_start: Ids
     rest: Ids
-    content: bytes
-    digest: bytes
     notes: tuple[str, ...]
     """Of `converted`, `truncated` and `lossy`."""
 
@@ -43,16 +50,14 @@ def chance(*key: object) -> float:
 
 
 class FileEncoder:
-    def __init__(self, tokenizer: Tokenizer, options: PrepareOptions) -> None:
-        self.options, self.format = options, FORMATS[options.format]
-        self.joins_files = options.headers and self.format.file_separator is not None
-        self.tokenizer, self.added_tokens = with_format(tokenizer, options.format, options.headers)
-        settings = parse_settings(fim_block(self.tokenizer, options.format))
-        self._bulk = BulkEncoder(bind(settings, self.tokenizer).codec)
+    def __init__(self, codec: Codec, format: Format, options: PrepareOptions) -> None:
+        self.options, self.format, self.tokenizer = options, format, codec.tokenizer
+        self.joins_files = options.headers and format.file_separator is not None
+        self._bulk = BulkEncoder(codec)
         self.solutions = Solutions(options.decontaminate, options.sources.retries)
 
-    def __call__(self, record: Record) -> EncodedFile | str:
-        """The ids, or the reason to skip the record."""
+    def clean(self, record: Record) -> Cleaned | str:
+        """The record with its bytes, or the reason to skip it."""
         if record.skipped:
             return record.skipped
         try:
@@ -66,57 +71,75 @@ class FileEncoder:
             return reason
         if self.solutions.occur_in(record.text):
             return "benchmark"
-
         digest = hashlib.sha256(content.replace(b"\r\n", b"\n") if b"\r" in content else content).digest()[:16]
-        kept = content
-        while True:
-            named, bare, rest, is_whole = self._encode(record, kept, digest)
-            start = max(len(named) + len(self.opening(record.repository)), len(bare) + len(self.opening(None)))
-            excess = start + len(rest) + 1 - (self.options.max_tokens or 1 << 31)
-            if excess <= 0:
-                facts = {"converted": record.converted, "truncated": kept is not content, "lossy": not is_whole}
-                notes = tuple(note for note, applies in facts.items() if applies)
-                return EncodedFile(named, bare, rest, content, digest, notes)
-            shed = int(self._bulk.codec.byte_counts.take(rest[-excess:]).sum()) if len(rest) >= excess else 0
-            kept = kept[
-                : len(kept) - shed if shed else len(kept) * (start + len(rest) - excess) // (start + len(rest) + 1)
-            ]
-            kept = kept[: kept.rfind(b"\n") + 1] or kept.decode(errors="ignore").encode()
-            if not kept or excess >= start + len(rest):
-                return "oversized"
+        return Cleaned(record, content, digest)
+
+    def encode(self, files: Sequence[Cleaned]) -> list[EncodedFile | str]:
+        """For each, its ids or the reason to skip it. They are tokenised in one batch."""
+        encoded = iter(self._encode_parts([part for file in files for part in self._parts(file)]))
+        return [self._within_cap(file, list(islice(encoded, 3))) for file in files]
 
     def opening(self, repository: str | None) -> Ids:
         """What a document has before its first file."""
         bos = [self.tokenizer.bos] if self.format.bos else []
         segments = repository_segments(self.format, repository, []) if self.joins_files else []
-        return np.array([*bos, *self._encode_segments(segments)[0]] if segments else bos, dtype=np.uint32)
+        return np.array(bos + encode_segments(self._bulk.codec, segments, False), dtype=np.uint32)
 
-    def _encode(self, record: Record, content: bytes, digest: bytes) -> tuple[Ids, Ids, Ids, bool]:
+    def _within_cap(self, file: Cleaned, parts: list[tuple[Ids, bool]]) -> EncodedFile | str:
+        record, kept = file.record, file.content
+        while True:
+            (named, _), (bare, start_is_whole), (rest, is_whole) = parts
+            excess = start = 0
+            if self.options.max_tokens:
+                start = max(len(named) + len(self.opening(record.repository)), len(bare) + len(self.opening(None)))
+                excess = start + len(rest) + 1 - self.options.max_tokens
+            if excess <= 0:
+                is_lossy = not (is_whole and start_is_whole)
+                facts = {"converted": record.converted, "truncated": kept is not file.content, "lossy": is_lossy}
+                return EncodedFile(named, bare, rest, tuple(note for note, applies in facts.items() if applies))
+            shed = int(self._bulk.codec.byte_counts.take(rest[-excess:]).sum()) if len(rest) >= excess else 0
+            size = len(kept) - shed if shed else len(kept) * (start + len(rest) - excess) // (start + len(rest) + 1)
+            kept = kept[: kept.rfind(b"\n", 0, size) + 1] or kept[:size].decode(errors="ignore").encode()
+            if not kept or excess >= start + len(rest):
+                return "oversized"
+            parts = self._encode_parts(self._parts(file._replace(content=kept)))
+
+    def _parts(self, file: Cleaned) -> list[list[Piece]]:
+        """The three parts of an EncodedFile."""
+        record, content, digest = file
         if not self.joins_files:
             fields: list[Any] = [record.repository, record.path, record.stars]
             rate = self.format.header_rate if self.options.headers and self.format.file_header else 0
             shown = [
-                value if chance(self.options.seed, index, digest) < rate else None for index, value in enumerate(fields)
+                value if value is not None and chance(self.options.seed, index, digest) < rate else None
+                for index, value in enumerate(fields)
             ]
-            return _NO_IDS, _NO_IDS, *self._encode_segments(file_segments(content.decode(), *shown))
+            return [[], [], self._pieces(file_segments(content.decode(), *shown))]
         seam = self._bulk.codec.first_seam(content)
-        (named, _), (bare, start_is_whole) = (
-            self._encode_segments(repository_segments(self.format, None, [File(path, content[:seam].decode())]))
+        starts = (
+            repository_segments(self.format, None, [File(path, content[:seam].decode())])
             for path in (record.path, None)
         )
-        rest, is_whole = self._bulk.encode(content[seam:].decode(), len(content) - seam)
-        return named, bare, rest, is_whole and start_is_whole
+        return [*map(self._pieces, starts), [(content[seam:].decode(), len(content) - seam)]]
 
-    def _encode_segments(self, segments: list[Segment]) -> tuple[Ids, bool]:
-        parts: list[Ids] = []
-        is_whole = True
+    def _pieces(self, segments: list[Segment]) -> list[Piece]:
+        pieces: list[Piece] = []
         for segment in segments:
             if isinstance(segment, str):
-                content = segment.encode()
-                dummy = self._bulk.codec.dummy_space(content, follows_special=bool(parts))
-                ids, spelled = self._bulk.encode(dummy.decode() + segment, len(dummy) + len(content))
-                parts.append(ids)
-                is_whole &= spelled
+                dummy = self._bulk.codec.dummy_space(content := segment.encode(), follows_special=bool(pieces))
+                pieces.append((dummy.decode() + segment, len(dummy) + len(content)))
             else:
-                parts.append(np.array([self.tokenizer.token_id(segment[0])], dtype=np.uint32))
-        return np.concatenate(parts), is_whole
+                pieces.append(self.tokenizer.token_id(segment[0]) or 0)
+        return pieces
+
+    def _encode_parts(self, parts: list[list[Piece]]) -> list[tuple[Ids, bool]]:
+        """Each part's ids, and whether they spell all its text."""
+        texts = iter(self._bulk.encode_batch([piece for part in parts for piece in part if isinstance(piece, tuple)]))
+
+        def joined(part: list[Piece]) -> tuple[Ids, bool]:
+            encoded = [
+                next(texts) if isinstance(piece, tuple) else (np.array([piece], np.uint32), True) for piece in part
+            ]
+            return np.concatenate([ids for ids, _ in encoded]), all(is_whole for _, is_whole in encoded)
+
+        return [joined(part) if part else (_NO_IDS, True) for part in parts]

@@ -47,7 +47,7 @@ class Contents(NamedTuple):
     """A fingerprint."""
 
 
-def merge(shard_folders: Sequence[Path], encoder: FileEncoder, out: Path) -> dict[str, Any]:
+def merge(shard_folders: Sequence[Path], encoder: FileEncoder, added_tokens: list[str], out: Path) -> dict[str, Any]:
     """Returns the manifest, which is written last."""
     with closing(EncodedFiles(shard_folders, token_type(encoder.tokenizer.vocab_size))) as files:
         fates, split_by = select(files, encoder.options) if len(files.rows) else (np.zeros(0, np.uint8), "")
@@ -62,7 +62,7 @@ def merge(shard_folders: Sequence[Path], encoder: FileEncoder, out: Path) -> dic
             }
     inputs = hashlib.sha256(b"".join((folder / FINGERPRINT).read_bytes() for folder in shard_folders))
     contents = Contents(splits, split_by, skipped, changed, inputs.hexdigest()[:32])
-    return write_description(out, contents, encoder.tokenizer, encoder.added_tokens, describe_settings(encoder))
+    return write_description(out, contents, encoder.tokenizer, added_tokens, describe_settings(encoder))
 
 
 def write_description(

@@ -15,6 +15,10 @@ from nemo_fim.corpus.preparing.shards import save_encoder
 from nemo_fim.corpus.preparing.workspace import Workspace
 from nemo_fim.corpus.sources.planning import plan_source
 from nemo_fim.errors import FIMError
+from nemo_fim.fim.families import fim_block, with_format
+from nemo_fim.fim.formats import FORMATS
+from nemo_fim.fim.settings import parse_settings
+from nemo_fim.fim.vocabulary import bind
 from nemo_fim.progress import progress
 from nemo_fim.tokenizer.adapter import Tokenizer
 from nemo_fim.version import __version__
@@ -43,10 +47,12 @@ def prepare(
     execution: Execution,
 ) -> dict[str, Any]:
     """Returns the manifest, or for one share the count of its shards."""
-    workspace = Workspace(out)
+    tokenizer, added = with_format(tokenizer, options.format, options.headers)
+    vocabulary = bind(parse_settings(fim_block(tokenizer, options.format)), tokenizer)
+    encoder, workspace = FileEncoder(vocabulary.codec, FORMATS[options.format], options), Workspace(out)
     with workspace.locked(shared=execution.share is not None):
         try:
-            tasks = _plan(sources, valid_sources, encoder := FileEncoder(tokenizer, options), workspace.folder)
+            tasks = _plan(sources, valid_sources, encoder, workspace.folder)
         except FIMError:
             if execution.share is None and len(list(workspace.folder.iterdir())) == 1:
                 workspace.remove()
@@ -56,7 +62,7 @@ def prepare(
         _encode([task for task in tasks if not task[2].exists()], len(tasks), execution)
         if execution.share:
             return {"shards": len(tasks)}
-        manifest = merge([folder for _encoder, _shard, folder in tasks], encoder, workspace.stage())
+        manifest = merge([folder for _encoder, _shard, folder in tasks], encoder, added, workspace.stage())
         workspace.publish(OUTPUT_NAMES)
         workspace.remove()
         return manifest

@@ -81,8 +81,9 @@ def _write(encoder: FileEncoder, shard: Shard, files: dict[str, BinaryIO]) -> No
     own_split = {None: HASHED, "train": TRAIN, "valid": VALID}[shard.split]
     fingerprint = hashlib.sha256()
     for record in shard.read(options.sources):
-        encoded = encoder(record)
-        if isinstance(encoded, str):
+        cleaned = encoder.clean(record)
+        encoded = cleaned if isinstance(cleaned, str) else encoder.encode([cleaned])[0]
+        if isinstance(cleaned, str) or isinstance(encoded, str):
             fields = {"fields": record.fields} if record.fields and not files[SKIPPED].tell() else {}
             files[SKIPPED].write(json_line(name=record.name, reason=encoded, **fields))
             continue
@@ -96,7 +97,7 @@ def _write(encoder: FileEncoder, shard: Shard, files: dict[str, BinaryIO]) -> No
         is_held_out = options.valid_paths and record.path and patterns(options.valid_paths).match_file(record.path)
         parts = (encoded.named_start, encoded.bare_start, encoded.rest)
         row = (
-            np.frombuffer(encoded.digest, "<u8"),
+            np.frombuffer(cleaned.digest, "<u8"),
             stable_hash(record.repository) if record.repository else 0,
             files[IDS].tell(),
             [len(part) for part in parts],
@@ -108,6 +109,6 @@ def _write(encoder: FileEncoder, shard: Shard, files: dict[str, BinaryIO]) -> No
         files[IDS].write(np.concatenate(parts).astype(dtype).tobytes())
         files[DETAILS].write(details)
         if options.near_duplicates:
-            files[SIGNATURES].write(signature(encoded.content).tobytes())
-        fingerprint.update(encoded.digest + details)
+            files[SIGNATURES].write(signature(cleaned.content).tobytes())
+        fingerprint.update(cleaned.digest + details)
     files[FINGERPRINT].write(fingerprint.digest())

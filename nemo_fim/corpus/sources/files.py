@@ -33,8 +33,11 @@ class FileShard:
     size: int
     split: str | None = None
 
-    def read(self, options: SourceOptions) -> Iterator[Record]:
-        return (_record(entry, options) for entry in self.entries)
+    def read(self, options: SourceOptions, skip: int = 0) -> Iterator[Record]:
+        return (_record(entry, options) for entry in self.entries[skip:])
+
+    def identity(self) -> object:
+        return [(entry.within_source, entry.size) for entry in self.entries]
 
 
 def file_shards(entries: Iterable[Entry], options: SourceOptions, split: str | None) -> list[FileShard]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from nemo_fim.corpus.sources.network import retried, retrying
@@ -19,13 +20,16 @@ _UNKNOWN_SIZE = 100_000_000
 class HubFileShard(RowShard):
     """`stamp` is the commit. With a cache folder the file is downloaded there once; otherwise it is streamed."""
 
-    def _read(self, url: str, options: SourceOptions) -> Iterator[Record]:
+    def identity(self) -> object:
+        return self.name, self.stamp
+
+    def _read(self, url: str, options: SourceOptions, skip: int) -> Iterator[Record]:
         if options.cache_dir:
             from huggingface_hub import hf_hub_download
 
             dataset, _, path = url.removeprefix("hf://datasets/").partition(f"@{self.stamp}/")
             url = hf_hub_download(dataset, path, repo_type="dataset", revision=self.stamp, cache_dir=options.cache_dir)
-        return super()._read(url, options)
+        return super()._read(url, options, skip)
 
 
 @dataclass(frozen=True)
@@ -38,8 +42,13 @@ class HubSplitShard:
     split: str | None
     size: int = _UNKNOWN_SIZE
 
-    def read(self, options: SourceOptions) -> Iterator[Record]:
-        return retrying(_url(self.dataset), options.retries, lambda: self._read(options))
+    def read(self, options: SourceOptions, skip: int = 0) -> Iterator[Record]:
+        return retrying(
+            _url(self.dataset), options.retries, lambda done: islice(self._read(options), skip + done, None)
+        )
+
+    def identity(self) -> object:
+        return self.dataset, self.commit, self.name
 
     def _read(self, options: SourceOptions) -> Iterator[Record]:
         field, rows = options.text_field, _builder(self.dataset, self.commit, options).as_streaming_dataset(self.name)

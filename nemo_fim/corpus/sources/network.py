@@ -1,10 +1,11 @@
 """Opens local and remote files alike, and retries passing faults without losing or repeating a record."""
 
-import itertools
 import logging
+import os
 import re
-import time
+import sys
 from collections.abc import Callable, Iterator
+from time import sleep
 from typing import Any, TypeVar
 
 from nemo_fim.errors import FIMError
@@ -14,6 +15,15 @@ logger = logging.getLogger(__name__)
 Item = TypeVar("Item")
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 60.0
 _NETWORK_LIBRARIES = ("aiohttp", "botocore", "datasets", "fsspec", "http", "httpx", "huggingface_hub", "urllib3")
+
+
+def _forget_event_loop() -> None:
+    """A forked loader worker would wait for ever on the thread of its parent's."""
+    if reset := getattr(sys.modules.get("fsspec.asyn"), "reset_lock", None):
+        reset()
+
+
+os.register_at_fork(after_in_child=_forget_event_loop)
 
 
 def is_remote(url: str) -> bool:
@@ -34,12 +44,12 @@ def filesystem(url: str) -> tuple[Any, str]:
         raise FIMError(f"{shown(url)} cannot be opened: {error}") from None
 
 
-def retrying(url: str, retries: int, read: Callable[[], Iterator[Item]]) -> Iterator[Item]:
-    """After a fault, reads again from the start and passes over what was already yielded."""
+def retrying(url: str, retries: int, read: Callable[[int], Iterator[Item]]) -> Iterator[Item]:
+    """`read` is told how many items to pass over: after a fault, those that were already yielded."""
     done = failures = 0
     while True:
         try:
-            for item in itertools.islice(read(), done, None):
+            for item in read(done):
                 yield item
                 done, failures = done + 1, 0
             return
@@ -64,12 +74,12 @@ def retrying(url: str, retries: int, read: Callable[[], Iterator[Item]]) -> Iter
                     "Check the address and run again; what is done is kept."
                 ) from None
             logger.warning("%s: %s. Trying again.", shown(url), cause)
-            time.sleep(min(_FIRST_WAIT * 2**failures, _LONGEST_WAIT))
+            sleep(min(_FIRST_WAIT * 2 ** min(failures, 16), _LONGEST_WAIT))
             failures += 1
 
 
 def retried(url: str, retries: int, call: Callable[[], Item]) -> Item:
-    return next(retrying(url, retries, lambda: iter([call()])))
+    return next(retrying(url, retries, lambda _done: iter([call()])))
 
 
 def _status(error: BaseException | None) -> int | None:

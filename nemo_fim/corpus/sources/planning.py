@@ -38,7 +38,13 @@ class LimitedShard:
     size: int
     split: str | None
 
-    def read(self, options: SourceOptions) -> Iterator[Record]:
+    def read(self, options: SourceOptions, skip: int = 0) -> Iterator[Record]:
+        return itertools.islice(self._read(options), skip, None)
+
+    def identity(self) -> object:
+        return [shard.identity() for shard in self.shards]
+
+    def _read(self, options: SourceOptions) -> Iterator[Record]:
         remaining = options.limit or 0
         for record in itertools.chain.from_iterable(shard.read(options) for shard in self.shards):
             yield record

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
+
+LARGEST_FILE = 64_000_000
+"""In bytes, even with `--keep oversized`: encoding takes many times a file's size in memory."""
 
 
 class Record(NamedTuple):
@@ -42,6 +45,15 @@ class SourceOptions:
     revision: str | None = None
     cache_dir: str | None = None
 
+    @classmethod
+    def of(cls, **given: Any) -> "SourceOptions":
+        """From lists, as users give them."""
+        for key, kind in (("include", tuple), ("exclude", tuple), ("keep", frozenset)):
+            given[key] = kind(given.get(key, ()))
+        if "oversized" in given["keep"]:
+            given["max_file_bytes"] = LARGEST_FILE
+        return cls(**given)
+
 
 class Shard(Protocol):
     """A part of a source that reads the same anywhere. Its repr changes when its files do."""
@@ -54,4 +66,8 @@ class Shard(Protocol):
     def split(self) -> str | None:
         """`train` or `valid` if the source has both, else None."""
 
-    def read(self, options: SourceOptions) -> Iterator[Record]: ...
+    def read(self, options: SourceOptions, skip: int = 0) -> Iterator[Record]:
+        """Its records after the first `skip`."""
+
+    def identity(self) -> object:
+        """Names and sizes, which stay the same when the source is moved or copied."""

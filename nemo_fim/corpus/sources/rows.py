@@ -32,16 +32,21 @@ class RowShard:
     split: str | None = None
     part: tuple[int, int, int] | None = None
 
-    def read(self, options: SourceOptions) -> Iterator[Record]:
-        return retrying(self.url, options.retries, lambda: self._read(self.url, options))
+    def read(self, options: SourceOptions, skip: int = 0) -> Iterator[Record]:
+        return retrying(self.url, options.retries, lambda done: self._read(self.url, options, skip + done))
 
-    def _read(self, url: str, options: SourceOptions) -> Iterator[Record]:
+    def identity(self) -> object:
+        return self.name, self.size, self.part
+
+    def _read(self, url: str, options: SourceOptions, skip: int) -> Iterator[Record]:
         field = options.text_field
-        if self.part and self.part[0]:  # every part takes the field that the file's first row shows
+        if not field and (
+            skip or (self.part and self.part[0])
+        ):  # every part takes the field that the file's first row shows
             first = next((row for _number, row in read_rows(url) if row is not None), None)
-            field = field or (first and text_field(first, None, self.url)) or None
+            field = (first and text_field(first, None, self.url)) or None
         columns = (*([field] if field else TEXT_FIELDS), *_METADATA)
-        for place, row in read_rows(url, self.part, columns):
+        for place, row in read_rows(url, self.part, columns, skip):
             where = f"{shown(self.url)}, {place},"
             if row is not None and (field is None or field not in row):
                 field = text_field(row, field, where)
@@ -50,7 +55,7 @@ class RowShard:
 
 def checked_rows(url: str, retries: int = 0) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each row of a file in which none may be skipped, after the words that name its place."""
-    for place, row in retrying(url, retries, lambda: read_rows(url)):
+    for place, row in retrying(url, retries, lambda done: read_rows(url, skip=done)):
         if row is None:
             raise FIMError(f"{shown(url)}, {place}, is not UTF-8. Save the file as UTF-8.")
         yield f"{shown(url)}, {place},", row
@@ -66,7 +71,9 @@ def row_shards(url: str, name: str, stamp: str, size: int, split: str | None) ->
 def has_text_rows(url: str, options: SourceOptions) -> bool:
     """Tells a .json file of rows from any other JSON."""
     try:
-        row = next((row for _number, row in retrying(url, options.retries, lambda: read_rows(url)) if row), {})
+        row = next(
+            (row for _number, row in retrying(url, options.retries, lambda done: read_rows(url, skip=done)) if row), {}
+        )
     except FIMError:
         return False
     return any(isinstance(row.get(field), str) for field in (options.text_field or "", *TEXT_FIELDS))

@@ -9,6 +9,7 @@ import tempfile
 import zlib
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -50,15 +51,18 @@ def is_parquet(url: str) -> bool:
 
 
 def read_rows(
-    url: str, part: tuple[int, int, int] | None = None, columns: Collection[str] | None = None
+    url: str, part: tuple[int, int, int] | None = None, columns: Collection[str] | None = None, skip: int = 0
 ) -> Iterator[tuple[Place, Row]]:
-    """Each row with its place. `part` comes from `parts_of`. Other `columns` may be None."""
+    """Each row with its place. `part` comes from `parts_of`. Other `columns` may be None.
+
+    The first `skip` rows are passed over as cheaply as the format allows.
+    """
     with ExitStack() as stack:
         if is_parquet(url):
-            yield from _parquet_rows(url, _open_seekable(url, stack), part, columns)
+            yield from _parquet_rows(url, _open_seekable(url, stack), part, columns, skip)
             return
         try:
-            yield from _json_rows(url, _open_lines(url, stack), part)
+            yield from _json_rows(url, _open_lines(url, stack), part, skip)
         except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
             raise FIMError(f"{shown(url)} is cut off or damaged ({error}). Copy or download it again.") from None
 
@@ -181,21 +185,21 @@ def _unzstd(file: BinaryIO) -> Iterator[bytes]:
         raise EOFError("its last frame does not end")
 
 
-def _json_rows(url: str, file: Any, part: tuple[int, int, int] | None) -> Iterator[tuple[Place, Row]]:
+def _json_rows(url: str, file: Any, part: tuple[int, int, int] | None, skip: int) -> Iterator[tuple[Place, Row]]:
     position, stop, first_number = part or (0, None, 1)
     if position:
         file.seek(position)
     elif _first_characters(file.peek(_BLOCK)).startswith(b"["):
-        yield from _listed_rows(url, file)
+        yield from islice(_listed_rows(url, file), skip, None)
         return
     elif _is_one_value(file.peek(_BLOCK)):
         value = _parse(url, 1, file.read(LONGEST_LINE))
         if value is None:
             raise FIMError(f"{shown(url)} is not UTF-8. Save it as UTF-8.")
-        yield Place(1, 1), value
+        yield from [(Place(1, 1), value)][skip:]
         return
     for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), b""), first_number):
-        if not line.isspace() and line.strip() != codecs.BOM_UTF8:
+        if not line.isspace() and line.strip() != codecs.BOM_UTF8 and (skip := skip - 1) < 0:
             row = _parse(url, number, line)
             place = Place(number, number)
             yield place, None if row is None and line.strip() != b"null" else _as_row(url, place, row)
@@ -249,15 +253,19 @@ def _parquet_file(url: str, file: BinaryIO) -> Any:
 
 
 def _parquet_rows(
-    url: str, file: BinaryIO, part: tuple[int, int, int] | None, columns: Collection[str] | None
+    url: str, file: BinaryIO, part: tuple[int, int, int] | None, columns: Collection[str] | None, skip: int
 ) -> Iterator[tuple[Place, Row]]:
     table = _parquet_file(url, file)
     start, stop, first_number = part or (0, table.num_row_groups, 1)
+    while start < stop and skip >= (rows := table.metadata.row_group(start).num_rows):
+        start, first_number, skip = start + 1, first_number + rows, skip - rows
     names = [name for name in table.schema_arrow.names if columns is None or name in columns]
     unread = dict.fromkeys(table.schema_arrow.names)
     batches = table.iter_batches(64, range(start, stop), names, use_threads=False) if stop > start else ()
     try:
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), first_number):
+        for number, row in islice(
+            enumerate((row for batch in batches for row in batch.to_pylist()), first_number), skip, None
+        ):
             yield Place(number, None), unread | row
     except ValueError as error:
         raise FIMError(f"{shown(url)} is damaged ({error}). Copy or download it again.") from None

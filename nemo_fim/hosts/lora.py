@@ -1,0 +1,180 @@
+"""LoRA fine-tuning with FIMStream, transformers' Trainer and PEFT. Copy it as the start of a trainer of your own."""
+
+import json
+import logging
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+
+from nemo_fim import FIMError, FIMStream, InstructionDataset, PaddingCollator, load_tokenizer
+from nemo_fim.checkpoints.adapters import add_rows, load_base
+from nemo_fim.checkpoints.folders import ADAPTER_FILE
+from nemo_fim.fim.families import default_format, fim_block, with_format
+from nemo_fim.tokenizer.saving import save_tokenizer, with_special_tokens
+
+logger = logging.getLogger(__name__)
+
+
+class Mixture(torch.utils.data.IterableDataset):
+    """An endless stream of code, in which `share` of the samples are instruction rows instead."""
+
+    def __init__(self, code: FIMStream, rows: InstructionDataset | None, share: float, arguments: Any) -> None:
+        self.code, self.rows, self.share, self.served = code, rows, share if rows else 0, 0
+        self.rank, self.ranks, self.seed = arguments.process_index, arguments.world_size, arguments.seed
+
+    def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
+        code, orders = iter(self.code), {}
+        while True:
+            rows_before, self.served = int(self.served * self.share), self.served + 1
+            if self.rows is None or int(self.served * self.share) == rows_before:
+                yield next(code)
+                continue
+            epoch, at = divmod(rows_before * self.ranks + self.rank, len(self.rows))
+            if epoch not in orders:
+                orders = {
+                    epoch: torch.randperm(len(self.rows), generator=torch.Generator().manual_seed(self.seed + epoch))
+                }
+            yield self.rows[int(orders[epoch][at])]
+
+
+class StreamTrainer(transformers.Trainer):
+    def get_train_dataloader(self) -> torch.utils.data.DataLoader:
+        """Not through accelerate, which would share the stream among the ranks a second time."""
+        size, dice = self.args.per_device_train_batch_size, torch.Generator()  # torch's own is left to dropout
+        return torch.utils.data.DataLoader(self.train_dataset, size, collate_fn=self.data_collator, generator=dice)
+
+
+class SaveDataPosition(transformers.TrainerCallback):
+    def __init__(self, data: Mixture) -> None:
+        self.data = data
+
+    def on_save(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        path = Path(args.output_dir, f"checkpoint-{state.global_step}", f"stream-{self.data.rank}.json")
+        position = {"code": self.data.code.state_dict(), "served": self.data.served}
+        path.with_suffix(".partial").write_text(json.dumps(position))
+        path.with_suffix(".partial").replace(path)
+
+
+def fine_tune(given: Namespace) -> dict[str, Any]:
+    """`given` has the flags of `nemo-fim lora`. Only the first rank gets a report."""
+    on_gpu = torch.cuda.is_available()
+    arguments = transformers.TrainingArguments(
+        str(given.out),
+        max_steps=given.steps,
+        per_device_train_batch_size=given.batch_size,
+        gradient_accumulation_steps=given.accumulate,
+        gradient_checkpointing=not given.no_gradient_checkpointing,
+        gradient_checkpointing_kwargs={"use_reentrant": False},
+        learning_rate=given.learning_rate,
+        lr_scheduler_type="cosine",
+        warmup_steps=given.steps // 20,
+        bf16=on_gpu and torch.cuda.is_bf16_supported(),
+        use_cpu=not on_gpu,
+        seed=given.seed,
+        save_steps=given.save_every,
+        save_total_limit=2,
+        logging_steps=10,
+        ignore_data_skip=True,  # the stream resumes by itself, without reading up to its position
+        ddp_find_unused_parameters=False,
+        label_names=["labels"],
+        report_to=[],
+    )
+    if arguments.n_gpu > 1:
+        raise FIMError(
+            f"There are {arguments.n_gpu} GPUs. Start with torchrun, or choose one with CUDA_VISIBLE_DEVICES."
+        )
+    original = load_tokenizer(given.tokenizer or given.model)
+    format = given.format or default_format(original)
+    tokenizer, added = with_format(original, format)
+    tokenizer, requested = with_special_tokens(tokenizer, given.add_token)
+    fim = fim_block(tokenizer, format) | {"rate": given.rate}
+    reading = {"tokenizer": tokenizer, "sequence_length": given.sequence_length, **given.source_options}
+    code = FIMStream(given.sources, fim=fim, seed=given.seed, epochs=None, **reading)
+    rows = None
+    if given.instructions:
+        rows = InstructionDataset(
+            given.instructions, tokenizer, max_len=given.sequence_length, fim=fim, **given.template_options
+        )
+    data = Mixture(code, rows, given.instruction_share, arguments)
+    checkpoint = _resume(data, given.out, given.steps)
+
+    model = load_base(
+        given.model, torch.bfloat16 if arguments.bf16 else torch.float32, given.load_in_4bit, arguments.device
+    )
+    if given.sequence_length > getattr(model.config, "max_position_embeddings", given.sequence_length):
+        raise FIMError(
+            f"{given.model} has a context of {model.config.max_position_embeddings}. Lower --sequence-length."
+        )
+    new_rows = add_rows(model, tokenizer.vocab_size, [tokenizer.token_id(name) or 0 for name in added + requested])
+    torch.manual_seed(given.seed)
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=given.rank,
+        lora_alpha=2 * given.rank,
+        target_modules="all-linear",
+        trainable_token_indices=new_rows or None,
+    )
+    model = peft.get_peft_model(model, config)
+
+    middles = fim | {"rate": 1, "fragment_rate": 1, "loss": "middle"}
+    held_out = _held_out(given, reading | {"fim": middles}) if data.rank == 0 else []
+    before = _loss(model, held_out)
+    collator, saver = PaddingCollator(tokenizer.eod), SaveDataPosition(data)
+    StreamTrainer(model, arguments, collator, data, callbacks=[saver]).train(checkpoint)
+    if data.rank:
+        return {}
+    save_tokenizer(tokenizer, given.out)
+    model.save_pretrained(given.out, save_embedding_layers=False)  # the new rows are part of the adapter
+    return {
+        "out": str(given.out),
+        "steps": given.steps,
+        "format": format,
+        "added_tokens": added + requested,
+        "middle_loss_before": before,
+        "middle_loss_after": _loss(model, held_out),
+    }
+
+
+def _resume(data: Mixture, out: Path, steps: int) -> str | None:
+    """The latest whole checkpoint before the last step, with `data` set to its position."""
+    saved = {int(path.name.removeprefix("checkpoint-")): path for path in out.glob("checkpoint-[0-9]*")}
+    if (out / ADAPTER_FILE).exists() and max(saved, default=steps) >= steps:
+        raise FIMError(f"{out} holds a finished adapter. Choose another --out, or raise --steps to go on.")
+    if not saved and out.exists() and any(out.iterdir()):
+        raise FIMError(f"{out} exists, and `nemo-fim lora` did not make it. Give --out a new or empty folder.")
+    for step in sorted((step for step in saved if step < steps), reverse=True):
+        states = [json.loads(path.read_text()) for path in saved[step].glob("stream-*.json")]
+        if states and len(states) == states[0]["code"]["identity"]["world_size"]:
+            own = next((state for state in states if state["code"]["identity"]["rank"] == data.rank), states[0])
+            data.code.load_state_dict(own["code"])
+            data.served = own["served"]
+            logger.info("Resuming from %s", saved[step])
+            return str(saved[step])
+    return None
+
+
+def _held_out(given: Namespace, options: dict[str, Any]) -> list[dict[str, torch.Tensor]]:
+    try:
+        whole = {"rank": 0, "world_size": 1, "max_samples": given.valid_samples}
+        return list(FIMStream(given.sources, split="valid", **whole, **options)) if given.valid_samples else []
+    except FIMError as error:
+        logger.warning("The loss on middles is not measured. %s", error)
+        return []
+
+
+@torch.no_grad()
+def _loss(model: Any, samples: list[dict[str, torch.Tensor]]) -> float | None:
+    """Per trained token."""
+    model.eval()
+    total = count = 0.0
+    for sample in samples:
+        ids, labels = sample["input_ids"].to(model.device), sample["labels"][1:].to(model.device)
+        logits = model(input_ids=ids[None]).logits[0, :-1].float()
+        total += torch.nn.functional.cross_entropy(logits, labels, reduction="sum").item()
+        count += int((labels >= 0).sum())
+    return total / count if count else None

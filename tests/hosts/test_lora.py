@@ -1,0 +1,147 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load_file
+
+from nemo_fim import FIMStream, load_tokenizer
+from nemo_fim.hosts import lora
+from nemo_fim.tokenizer.saving import save_tokenizer
+from nemo_fim.tokenizer.training import train_tokenizer
+from tests.support.code import short_files
+from tests.support.models import load_model, refused, report, save_model
+from tests.support.preparing import json_lines, prepare, write_files
+from tests.support.training import environment, free_port
+
+pytestmark = pytest.mark.slow
+SMALL = (
+    "--sequence-length=64",
+    "--steps=6",
+    "--save-every=3",
+    "--batch-size=2",
+    "--accumulate=2",
+    "--learning-rate=0.02",
+)
+RECORDING = """
+import json, os, sys
+from nemo_fim.cli.main import main
+from nemo_fim.hosts.lora import StreamTrainer
+step = StreamTrainer.training_step
+def recording(trainer, model, inputs, *rest):
+    print(json.dumps(inputs["input_ids"].tolist()), file=open(f"rank{os.environ['RANK']}", "a"))
+    return step(trainer, model, inputs, *rest)
+StreamTrainer.training_step = recording
+sys.exit(main())
+"""
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    """A tokenizer with no sentinels, a folder of code, and instruction rows."""
+    folder = tmp_path_factory.mktemp("lora")
+    file = save_tokenizer(train_tokenizer(short_files(), 500), folder / "tokenizer")
+    file.write_text(file.read_text().replace("<fim_", "<other_"))
+    write_files(folder / "code", {f"f{number}.py": text for number, text in enumerate(short_files())})
+    return write_files(
+        folder, {"rows.jsonl": json_lines({"instruction": f"Say {n}", "output": str(n)} for n in range(9))}
+    )
+
+
+def job(inputs, folder, kind="bigcode"):
+    return ("lora", inputs / "code", "--model", save_model(folder / "base", kind, inputs / "tokenizer", 500), *SMALL)
+
+
+@pytest.mark.parametrize("kind", ["bigcode", "deepseek"], ids=["tied", "untied"])
+def test_added_sentinels_are_trained_and_the_adapter_is_scored_and_merged(inputs, tmp_path, kind):
+    trained = report(*job(inputs, tmp_path, kind), "--valid-fraction=0.2", "--out", adapter := tmp_path / "adapter")
+    assert trained["added_tokens"] == ["<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<fim_pad>"]
+    assert trained["middle_loss_after"] < trained["middle_loss_before"] - 0.05
+    report("export", adapter, "--out", tmp_path / "merged")
+    merged, start = load_model(tmp_path / "merged"), load_model(tmp_path / "base")
+    lora.add_rows(start, 504, range(500, 504))
+    for table in ("get_input_embeddings", "get_output_embeddings"):
+        change = (getattr(merged, table)().weight - getattr(start, table)().weight).abs().amax(1)
+        assert change[:500].max() == 0
+        assert change[500:503].min() > 1e-3
+
+    ids = torch.arange(440, 504)[None]
+    by_peft = AutoPeftModelForCausalLM.from_pretrained(adapter).eval()
+    torch.testing.assert_close(merged(ids).logits, by_peft(ids).logits, rtol=0, atol=1e-4)
+    tasks = (
+        "--tasks",
+        prepare(tmp_path / "data", inputs / "code", tokenizer=adapter).out,
+        "--limit=3",
+        "--max-new-tokens=5",
+    )
+    scored = report("eval", *tasks, "--model", adapter, "--baseline", tmp_path / "merged", "--out", tmp_path / "eval")
+    assert Path(scored["completions"]).read_text() == Path(scored["baseline"]["completions"]).read_text()
+
+
+def test_a_run_with_instructions_resumes_to_the_same_adapter(inputs, tmp_path, monkeypatch):
+    seen, step = [], lora.StreamTrainer.training_step
+
+    def recording(trainer, model, batch, *rest):
+        assert model.is_gradient_checkpointing
+        seen.extend(batch["labels"].tolist())
+        return step(trainer, model, batch, *rest)
+
+    monkeypatch.setattr(lora.StreamTrainer, "training_step", recording)
+    command = (*job(inputs, tmp_path), "--instructions", inputs / "rows.jsonl", "--add-token=<|EOT|>")
+    report(*command, "--out", whole := tmp_path / "whole")
+    end_of_turn = load_tokenizer(whole).token_id("<|EOT|>")
+    assert [end_of_turn in labels for labels in seen] == [False, False, False, True] * 6
+    assert "holds a finished adapter" in refused(*command, "--out", whole)
+
+    shutil.copytree(whole / "checkpoint-3", tmp_path / "resumed" / "checkpoint-3")
+    (tmp_path / "resumed" / "checkpoint-4").mkdir()  # as a kill during a save leaves it
+    assert "seed was 0 and is now 1" in refused(*command, "--seed=1", "--out", tmp_path / "resumed")
+    report(*command, "--out", tmp_path / "resumed")
+    assert seen[24:] == seen[12:24]
+    torch.testing.assert_close(
+        *(load_file(tmp_path / name / "adapter_model.safetensors") for name in ("whole", "resumed"))
+    )
+
+
+def test_two_processes_train_on_their_own_streams_undivided(inputs, tmp_path):
+    (tmp_path / "recording.py").write_text(RECORDING)
+    torchrun = (
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    )
+    command = [sys.executable, *torchrun, "recording.py", *job(inputs, tmp_path), "--out=adapter", "--json"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment(tmp_path), capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert json.loads(done.stdout)["steps"] == 6
+    options = {
+        "tokenizer": tmp_path / "adapter",
+        "fim": "starcoder",
+        "sequence_length": 64,
+        "world_size": 2,
+        "max_samples": 48,
+    }
+    for rank in range(2):
+        trained = [ids for line in (tmp_path / f"rank{rank}").read_text().splitlines() for ids in json.loads(line)]
+        assert trained == [sample["input_ids"].tolist() for sample in FIMStream(inputs / "code", rank=rank, **options)]
+
+
+def test_mistakes_are_named(inputs, tmp_path):
+    command = job(inputs, tmp_path)
+    assert "did not make it" in refused(*command, "--out", inputs)
+    assert "has a context of 128" in refused(*command, "--out", tmp_path / "a", "--sequence-length=256")
+    if not torch.cuda.is_available():
+        assert "needs an NVIDIA GPU" in refused(*command, "--out", tmp_path / "a", "--load-in-4bit")
+
+
+@pytest.mark.gpu
+def test_a_model_in_4_bits_trains_on_a_gpu(inputs, tmp_path):
+    model = save_model(tmp_path / "base", "deepseek", inputs / "tokenizer", 500, hidden_size=128, intermediate_size=256)
+    trained = report("lora", inputs / "code", "--model", model, *SMALL, "--load-in-4bit", "--out", tmp_path / "adapter")
+    assert trained["middle_loss_after"] < trained["middle_loss_before"]
