@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import os
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -38,13 +39,15 @@ class GPTFIMDataset(GPTDataset):
         self,
         indexed_dataset: Any,
         dataset_path: str | None,
-        indexed_indices: NDArray[np.int32],
+        indexed_indices: NDArray[np.int32] | None,
         num_samples: int | None,
         index_split: Split,
         config: GPTFIMDatasetConfig,
     ) -> None:
         if not isinstance(config, GPTFIMDatasetConfig):
             raise FIMError(f"{type(self).__name__} needs nemo_fim.GPTFIMDatasetConfig, not {type(config)}.")
+        if indexed_indices is None:  # with fast_cache_load, a split is a whole corpus
+            indexed_indices = np.arange(len(indexed_dataset.sequence_lengths), dtype=np.int32)
         _check_size(indexed_dataset.sequence_lengths[indexed_indices], dataset_path, num_samples, index_split, config)
         settings = config._settings_for(dataset_path)
         if index_split != Split.train:
@@ -58,6 +61,8 @@ class GPTFIMDataset(GPTDataset):
             self._rows = PackedRows(self._sequences, ranges, settings.loss)
             self._fingerprint = hashlib.sha256(self._fingerprint.encode() + ranges.tobytes()).hexdigest()[:32]
         super().__init__(indexed_dataset, dataset_path, indexed_indices, num_samples, index_split, config)
+
+        self._size: int = 0 if self._rows else super().__len__()
 
         nodes: NodeSource | None = None
         if settings.uses("syntax") and settings.rate and not self._rows:
@@ -76,20 +81,32 @@ class GPTFIMDataset(GPTDataset):
             IndexedCorpus(dataset_path)
             check_tokenizer(dataset_path, tokenizer)
         dataset = GPTDataset.build_low_level_dataset(dataset_path, config)
-        Sequences(dataset).check_ids(tokenizer.vocab_size, dataset_path)
+        if not getattr(config, "fast_cache_load", False):  # else it was checked when the cache was built
+            Sequences(dataset).check_ids(tokenizer.vocab_size, dataset_path)
         return dataset
 
     def __getitem__(self, idx: int | None) -> dict[str, torch.Tensor]:
-        item = self._tensors(self._sample(0 if idx is None else idx))
+        sample = self._sample(idx or 0)
+        item = self._tensors(sample, self._document_ends(idx or 0, sample) if self._tensors.marks_documents else ())
         if idx is None:  # a filler for the last validation batch
             item["loss_mask"].zero_()
         return item
+
+    def __len__(self) -> int:
+        return len(self._rows.firsts) - 1 if self._rows else self._size
+
+    def _document_ends(self, idx: int, sample: Sample) -> list[int]:
+        """Where each stored sequence but the last ends, after the transform."""
+        excerpts = self._rows.excerpts(idx) if self._rows else self._excerpts(idx)
+        return [sample.position_of(end) for end in accumulate(each.stop - each.start for each in excerpts[:-1])]
 
     def _sample(self, idx: int) -> Sample:
         return self._rows.sample(idx) if self._rows else self._transform(self._excerpts(idx), self._length)
 
     def _excerpts(self, idx: int) -> list[Excerpt]:
         """The window that GPTDataset would read."""
+        if self.shuffle_index is None:
+            self._map_indices()
         row = self.shuffle_index.item(idx)
         (first, start), (last, stop) = self.sample_index[row : row + 2].tolist()
         stop += self.config.add_extra_token_to_sequence
@@ -116,6 +133,9 @@ class GPTFIMDataset(GPTDataset):
             self._index_files = [None]
             return self._rows.order, self._rows.firsts, np.zeros(0, dtype=np.int32)
         indices = super()._build_document_sample_shuffle_indices()
+        if indices[0] is None:  # deferred until the first read
+            self._index_files = [getattr(self, f"path_to_{name}") for name in _INDICES]
+            return indices
         if self._cache_folder() and not isinstance(indices[0], np.memmap):
             indices = super()._build_document_sample_shuffle_indices()  # now mapped from the files just written
         self._index_files = [getattr(index, "filename", None) for index in indices]
@@ -137,11 +157,11 @@ class GPTFIMDataset(GPTDataset):
         state["unique_identifiers"] = json.loads(self.unique_description)
         return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        if all(self._index_files):
-            for name, path in zip(_INDICES, self._index_files, strict=True):
-                setattr(self, name, np.asarray(np.load(str(path), mmap_mode="r")))
+    def _map_indices(self) -> None:
+        for name, path in zip(_INDICES, self._index_files, strict=True):
+            if not os.path.isfile(str(path)):
+                raise FIMError(f"{path} is missing. Build the index cache once, with this class and no deferral.")
+            setattr(self, name, np.asarray(np.load(str(path), mmap_mode="r")))
 
 
 def _check_size(lengths: NDArray[Any], path: str | None, samples: int | None, split: Split, config: Any) -> None:

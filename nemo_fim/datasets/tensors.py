@@ -1,5 +1,6 @@
 """Turns a sample's ids into the tensors that megatron-core's GPTDataset returns."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -16,9 +17,11 @@ class TensorMaker:
         self._has_extra_token = bool(config.add_extra_token_to_sequence)
         self._masks_eod, self._resets_positions = config.eod_mask_loss, config.reset_position_ids
         self._has_attention_mask, self._resets_attention = config.create_attention_mask, config.reset_attention_mask
+        self.marks_documents = getattr(config, "inter_document_masking", False)
+        self._has_attention_mask &= not self.marks_documents
         self._eod, self._pad, self._loss = eod, pad, loss
 
-    def __call__(self, sample: Sample) -> dict[str, torch.Tensor]:
+    def __call__(self, sample: Sample, document_ends: Sequence[int]) -> dict[str, torch.Tensor]:
         ids, length = sample.ids, self._length
         real = len(ids)
         loss_mask = np.ones(length, dtype=np.float32)
@@ -45,7 +48,19 @@ class TensorMaker:
             item["position_ids"] = torch.from_numpy(np.arange(length) - self._document_starts(tokens[:real]))
         else:
             item["position_ids"] = self._positions
-        return item
+        return item | self._boundaries([end for end in document_ends if end < real]) if self.marks_documents else item
+
+    def _boundaries(self, ends: list[int]) -> dict[str, torch.Tensor]:
+        """For `inter_document_masking`. Padding counts to the last document."""
+        edges = np.full(self._length + 1, self._length, dtype=np.int32)
+        edges[: len(ends) + 1] = [0, *ends]
+        lengths = np.diff(edges)
+        positions = np.arange(self._length) - edges[:-1].repeat(lengths)
+        return {
+            "position_ids": torch.from_numpy(positions),
+            "cu_seqlens": torch.from_numpy(edges),
+            "max_seqlen": torch.tensor(lengths.max()),
+        }
 
     def _document_starts(self, unpadded: NDArray[np.int64]) -> NDArray[np.int64]:
         """For each position, where its document starts."""

@@ -33,6 +33,9 @@ class Example(NamedTuple):
     span: str
     """They differ after a fall-back."""
 
+    source_stop: int
+    """How far into the stored window it reaches."""
+
     @property
     def end_added(self) -> bool:
         return self.separator.start == self.separator.stop or self.separator.start != self.middle.stop
@@ -49,6 +52,11 @@ class Sample(NamedTuple):
     dropped_pieces: int = 0
     own_mask: NDArray[np.bool_] | None = None
     """Which ids are trained, where that does not follow from the examples."""
+
+    def position_of(self, stored: int) -> int:
+        """Where a position of the stored window that lies between pieces has gone."""
+        earlier = [example for example in self.examples if example.source_stop <= stored]
+        return stored + earlier[-1].whole.stop - earlier[-1].source_stop if earlier else stored
 
     def source_ids(self) -> NDArray[np.int64]:
         """Undo the layouts. The result spells the window's text, less what was shed and any dropped dummy space."""

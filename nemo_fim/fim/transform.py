@@ -49,12 +49,12 @@ class Transform:
             if at >= length:
                 break
             if self._is_drawn(piece) and (made := self._example(window, piece, at, length - at)):
-                example, example_runs, reached = made
+                example, example_runs = made
                 runs.append(window.ids[consumed : piece.start])
                 runs += example_runs
                 examples.append(example)
-                used, consumed = example.whole.stop, reached
-                if reached < piece.stop + (piece.separator is not None) or not piece.ends_file:
+                used, consumed = example.whole.stop, example.source_stop
+                if consumed < piece.stop + (piece.separator is not None) or not piece.ends_file:
                     length = used
         if not examples:
             return Sample(stored, examples)
@@ -74,8 +74,8 @@ class Transform:
         in_repository = self._divider.is_in_repository(piece)
         return not in_repository or self._draws.for_file(place, piece.origin) < settings.fragment_rate
 
-    def _example(self, window: Window, piece: Piece, at: int, room: int) -> tuple[Example, list[Run], int] | None:
-        """The example that fits in `room`, its ids, and how far into the window it reaches. None keeps it plain."""
+    def _example(self, window: Window, piece: Piece, at: int, room: int) -> tuple[Example, list[Run]] | None:
+        """The example that fits in `room`, and its ids. None keeps it plain."""
         opening = self._openings.read(piece)
         if opening is None:
             return None
@@ -103,10 +103,10 @@ class Transform:
             except LossyText:
                 return None
             layout = "spm" if draws.layout < self.settings.spm_rate else "psm"
-            example, runs = self._lay_out(window, piece, opening, parts, layout, (wanted, kind), at, whole)
+            example, runs = self._lay_out(window, piece, opening, parts, layout, (wanted, kind), at, stop, whole)
             excess = example.whole.stop - at - room
             if excess <= 0:
-                return example, runs, stop + (whole and piece.separator is not None)
+                return example, runs
 
     def _choose_span(self, region: Region, piece: Piece, draws: CutDraws) -> tuple[Span, str, str]:
         """The span, the kind that was drawn, and the kind that the text allowed."""
@@ -152,6 +152,7 @@ class Transform:
         layout: str,
         kinds: tuple[str, str],
         at: int,
+        stop: int,
         whole: bool,
     ) -> tuple[Example, list[Run]]:
         vocabulary = self.vocabulary
@@ -175,7 +176,7 @@ class Transform:
         position += len(closing)
         stored_separator = slice(position - (separator is not None), position)
         own = (slices["lead"], slices["prefix"], slices["middle"], slices["suffix"], stored_separator)
-        return Example(slice(at, position), *own, layout, *kinds), runs
+        return Example(slice(at, position), *own, layout, *kinds, stop + (separator is not None)), runs
 
 
 def _whole_characters(window: Window, start: int, stop: int) -> int:

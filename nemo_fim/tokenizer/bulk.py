@@ -12,20 +12,20 @@ from numpy.typing import NDArray
 
 from nemo_fim.tokenizer.adapter import backend_of
 from nemo_fim.tokenizer.codec import Codec
-from nemo_fim.tokenizer.huggingface import HuggingFaceBackend
+from nemo_fim.tokenizer.huggingface import IS_COMPILED, HuggingFaceBackend
 from nemo_fim.tokenizer.probe import PROBE
 
 logger = logging.getLogger(__name__)
 
 
 class BulkEncoder:
-    """Uses fastokens if it is installed and agrees with the tokenizer on a probe text."""
+    """With tokenizers 0.2x, uses fastokens if it is installed and agrees with the tokenizer on a probe text."""
 
     def __init__(self, codec: Codec) -> None:
         self.codec = codec
         self._spec: str | None = None
         backend = backend_of(codec.tokenizer)
-        if not isinstance(backend, HuggingFaceBackend):
+        if IS_COMPILED or not isinstance(backend, HuggingFaceBackend):
             return
         spec = backend.text_spec(codec.special)
         probe = PROBE + "".join(f"a{token['content']} {token['content']}\n" for token in spec["added_tokens"][:500])

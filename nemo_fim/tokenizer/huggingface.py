@@ -1,7 +1,12 @@
-"""A `tokenizer.json`, read with the tokenizers library."""
+"""A `tokenizer.json`, read with tokenizers 0.2x or 1.x.
 
+The file's own text is what is kept and saved, since 1.x would write a version of it that 0.2x cannot read.
+"""
+
+import codecs
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -9,11 +14,21 @@ import tokenizers
 
 from nemo_fim.tokenizer.backend import Encoder, sentencepiece_bytes
 
+IS_COMPILED = hasattr(tokenizers.Tokenizer, "compile")
+"""True from 1.0, which is also several times faster."""
+
+_READS_NEIGHBOURS = ("lstrip", "rstrip", "single_word")
+
 
 def byte_alphabet() -> list[str]:
     """The character that byte-level BPE writes for each byte value."""
     stand_ins = iter(range(256, 512))
     return [chr(byte if chr(byte).isprintable() and byte != 32 else next(stand_ins)) for byte in range(256)]
+
+
+def added_token(name: str, token: int) -> dict[str, Any]:
+    """A special token's entry in the file."""
+    return {"id": token, "content": name, **dict.fromkeys((*_READS_NEIGHBOURS, "normalized"), False), "special": True}
 
 
 class HuggingFaceBackend:
@@ -24,78 +39,133 @@ class HuggingFaceBackend:
         vocab = model["vocab"]
         if isinstance(vocab, list):
             vocab = {piece: index for index, (piece, _score) in enumerate(vocab)}
-        self._ids: dict[str, int] = vocab | {token["content"]: token["id"] for token in added}
+        self._ids: dict[str, int] = dict(vocab)
+        for token in added:  # as the library does, whatever ids the file states
+            token["id"] = self._ids.setdefault(token["content"], len(self._ids))
         self.special = frozenset(token["id"] for token in added if token["special"])
 
-        byte_level = any(step["type"] == "ByteLevel" for step in _steps(spec))
-        to_latin1 = {ord(character): byte for byte, character in enumerate(byte_alphabet())}
+        byte_level = model.get("byte_level") or any(step["type"] == "ByteLevel" for step in _steps(spec))
         self.spellings = [b""] * (max(self._ids.values()) + 1)
-        for piece, index in vocab.items():
-            if byte_level:
-                self.spellings[index] = piece.translate(to_latin1).encode("latin-1", "replace")
-            else:
-                self.spellings[index] = sentencepiece_bytes(piece, model.get("byte_fallback", False))
+        byte_fallback = model.get("byte_fallback", False)
+        spelled = (
+            _byte_level_bytes(vocab) if byte_level else (sentencepiece_bytes(piece, byte_fallback) for piece in vocab)
+        )
+        for index, spelling in zip(vocab.values(), spelled, strict=True):
+            self.spellings[index] = spelling
         for token in added:
-            if byte_level or token["special"]:
-                self.spellings[token["id"]] = token["content"].encode()
-            else:
-                self.spellings[token["id"]] = sentencepiece_bytes(token["content"], False)
+            is_literal = byte_level or token["special"]
+            self.spellings[token["id"]] = (
+                token["content"].encode() if is_literal else sentencepiece_bytes(token["content"], False)
+            )
 
-        reads_neighbours = any(t["lstrip"] or t["rstrip"] or t["single_word"] for t in added if not t["special"])
-        self.merges_locally = "merges" in model and not reads_neighbours
+        loose = [token for token in added if any(map(token.get, _READS_NEIGHBOURS))]
+        self.merges_locally = "merges" in model and all(token["special"] for token in loose)
         processor = spec.get("post_processor") or {}
         templates = (step.get("single") for step in (processor, *processor.get("processors", ())))
-        self.adds_bos = any(template and "SpecialToken" in template[0] for template in templates)
+        self.adds_bos = any(template and template[0].keys() & {"SpecialToken", "ids"} for template in templates)
+        # Building a large tokenizer takes most of start-up, so one serves for everything where it can.
+        self._is_plain = not (any([_remove_dummy_space(step) for step in _steps(spec)]) or model.get("dropout"))  # noqa: C419
+        splits_simply = (
+            self._is_plain and not loose and not any(token["normalized"] and token["special"] for token in added)
+        )
+        self._added = {token["content"]: token["special"] for token in added}
+        self._splits_simply = splits_simply and bool(added)
+        self._encoders: dict[frozenset[str], Encoder] = {}
 
     def token_id(self, name: str) -> int | None:
         return self._ids.get(name)
 
     def encode(self, text: str) -> list[int]:
-        return self._native.encode(text, add_special_tokens=False).ids
+        if not self._splits_simply:
+            return self._native(text)
+        plain = next(iter(self._encoders.values()), None) or self.text_encoder(frozenset())
+        parts = self._added_names.split(text)
+        return [
+            token for at, part in enumerate(parts) if part for token in ([self._ids[part]] if at % 2 else plain(part))
+        ]
+
+    def with_special_tokens(self, names: Iterable[str]) -> "HuggingFaceBackend":
+        spec, ids = json.loads(self.serialized), dict(self._ids)
+        entries = {token["content"]: token for token in spec.get("added_tokens") or []}
+        entries |= {name: added_token(name, ids.setdefault(name, len(ids))) for name in names}
+        spec["added_tokens"] = sorted(entries.values(), key=lambda token: token["id"])
+        return HuggingFaceBackend(json.dumps(spec, ensure_ascii=False))
 
     def text_spec(self, reserved: frozenset[int]) -> dict[str, Any]:
         """This tokenizer's JSON with no dummy space, and with the reserved ids marked special."""
-        spec = self._unpadded_spec()
+        spec = self._steady_spec()
         for token in spec.get("added_tokens") or []:
-            token["special"] = token["special"] or token["id"] in reserved
+            token["special"] = token["special"] or self._ids[token["content"]] in reserved
         for step in _steps(spec):
-            if step["type"] == "Prepend":
-                step.clear()
-                step.update(type="Sequence", normalizers=[])
-            elif step["type"] == "Metaspace":
-                step.pop("add_prefix_space", None)
-                step["prepend_scheme"] = "never"
-            elif step["type"] == "ByteLevel":
-                step["add_prefix_space"] = False
+            _remove_dummy_space(step)
+        if not spec.get("piece_normalizer"):
+            spec.pop("piece_normalizer", None)
         return spec
 
     def text_encoder(self, reserved: frozenset[int]) -> Encoder:
-        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(self.text_spec(reserved)))
-        tokenizer.encode_special_tokens = True
-        return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
+        unmarked = frozenset(
+            name for name, is_special in self._added.items() if not is_special and self._ids[name] in reserved
+        )
+        if unmarked not in self._encoders:
+            source = self.serialized if self._is_plain else json.dumps(self.text_spec(reserved))
+            self._encoders[unmarked] = _encoder(source, True, unmarked)
+        return self._encoders[unmarked]
 
-    def _unpadded_spec(self) -> dict[str, Any]:
+    def _steady_spec(self) -> dict[str, Any]:
         spec = json.loads(self.serialized) | {"truncation": None, "padding": None, "post_processor": None}
         if "dropout" in spec["model"]:
             spec["model"]["dropout"] = None
         return spec
 
     @cached_property
-    def _native(self) -> tokenizers.Tokenizer:
-        tokenizer = tokenizers.Tokenizer.from_str(self.serialized)
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        if getattr(tokenizer.model, "dropout", None):
-            tokenizer.model.dropout = None
-        return tokenizer
+    def _added_names(self) -> re.Pattern[str]:
+        return re.compile("({})".format("|".join(map(re.escape, sorted(self._added, key=len, reverse=True)))))
+
+    @cached_property
+    def _native(self) -> Encoder:
+        return _encoder(self.serialized if self._is_plain else json.dumps(self._steady_spec()), False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_native"}
+        return {name: value for name, value in vars(self).items() if name != "_native"} | {"_encoders": {}}
+
+
+def _encoder(serialized: str, special_is_text: bool, further_special: Iterable[str] = ()) -> Encoder:
+    tokenizer = tokenizers.Tokenizer.from_str(serialized)
+    if further_special:
+        tokenizer.add_special_tokens(sorted(further_special))
+    if IS_COMPILED:
+        encode, options = tokenizer.compile().encode, {"padding": None, "truncation": None}
+        return lambda text: encode(text, add_special_tokens=False, encode_special_tokens=special_is_text, **options).ids
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    tokenizer.encode_special_tokens = special_is_text
+    return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
+
+
+def _byte_level_bytes(pieces: Iterable[str]) -> Iterator[bytes]:
+    table = codecs.charmap_build("".join(byte_alphabet()))
+    return (codecs.charmap_encode(piece, "ignore", table)[0] for piece in pieces)
+
+
+def _remove_dummy_space(step: dict[str, Any]) -> bool:
+    """Returns whether the step had one."""
+    before = dict(step)
+    if step["type"] == "Prepend":
+        step.clear()
+        step.update(type="Sequence", normalizers=[])
+    elif step["type"] == "PrefixSpace":
+        step.clear()
+    elif step["type"] == "Metaspace":
+        step.pop("add_prefix_space", None)
+        step["prepend" if "prepend" in step else "prepend_scheme"] = "never"
+    elif step["type"] == "ByteLevel" and "add_prefix_space" in step:
+        step["add_prefix_space"] = False
+    return step != before
 
 
 def _steps(spec: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Every normaliser and pre-tokenizer, with sequences opened."""
-    pending = [spec.get("normalizer"), spec.get("pre_tokenizer")]
+    pending = [spec.get(key) for key in ("normalizer", "piece_normalizer", "pre_tokenizer")]
     while pending:
         if step := pending.pop():
             pending += step.get("normalizers", []) + step.get("pretokenizers", [])

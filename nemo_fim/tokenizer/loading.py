@@ -5,8 +5,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-
 from nemo_fim.errors import FIMError
 from nemo_fim.tokenizer.adapter import Tokenizer
 from nemo_fim.tokenizer.backend import Backend
@@ -113,9 +111,9 @@ def _read_backend(path: Path) -> Backend:
     content = path.read_bytes()
     try:
         if path.suffix == ".json":
-            # The library's own output spells out every field that older files leave to defaults.
-            text = content.decode(json.detect_encoding(content))
-            return HuggingFaceBackend(tokenizers.Tokenizer.from_str(text).to_str())
+            backend = HuggingFaceBackend(content.decode(json.detect_encoding(content)))
+            backend.encode("a")  # the library reads the file only when it is first used
+            return backend
         return SentencePieceBackend(content, {})
     except FIMError:
         raise
@@ -125,8 +123,7 @@ def _read_backend(path: Path) -> Backend:
 
 def _byte_backend() -> Backend:
     vocab = {character: byte for byte, character in enumerate(byte_alphabet())}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, []))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens(list(STARCODER_SPECIALS))
-    return HuggingFaceBackend(tokenizer.to_str())
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    spec = {"version": "1.0", "pre_tokenizer": byte_level, "decoder": byte_level}
+    model = {"type": "BPE", "vocab": vocab, "merges": []}
+    return HuggingFaceBackend(json.dumps(spec | {"model": model})).with_special_tokens(STARCODER_SPECIALS)

@@ -4,8 +4,6 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-import tokenizers
-
 from nemo_fim.tokenizer.adapter import Tokenizer, backend_of, settings_of
 from nemo_fim.tokenizer.backend import Backend
 from nemo_fim.tokenizer.huggingface import HuggingFaceBackend
@@ -25,9 +23,7 @@ def with_special_tokens(tokenizer: Tokenizer, names: Iterable[str]) -> tuple[Tok
     old = backend_of(tokenizer)
     new: Backend
     if isinstance(old, HuggingFaceBackend):
-        extended = tokenizers.Tokenizer.from_str(old.serialized)
-        extended.add_special_tokens(unreadable)
-        new = HuggingFaceBackend(extended.to_str())
+        new = old.with_special_tokens(unreadable)
     else:
         assert isinstance(old, SentencePieceBackend), "load_tokenizer returns one of these two"
         new = SentencePieceBackend(with_control_symbols(old.serialized, missing), {})

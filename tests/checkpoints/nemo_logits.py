@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from nemo.collections.nlp.parts.megatron_trainer_builder import MegatronTrainerBuilder
 
-from nemo_fim.hosts.cpu import standins
+from nemo_fim.hosts.cpu import nemo as standins
 from nemo_fim.hosts.nemo import patches, train
 from nemo_fim.hosts.nemo.samples import compose_job
 

@@ -10,7 +10,7 @@ from hydra import compose, initialize_config_dir
 from nemo.collections.nlp.models.language_modeling.megatron_gpt_model import MegatronGPTModel
 from nemo.collections.nlp.parts.megatron_trainer_builder import MegatronTrainerBuilder
 
-from nemo_fim.hosts.cpu import standins
+from nemo_fim.hosts.cpu import nemo as standins
 from nemo_fim.hosts.nemo import patches
 from nemo_fim.hosts.nemo.job import completed
 

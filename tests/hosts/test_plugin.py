@@ -95,7 +95,7 @@ def test_the_dataset_hook_patches_nothing_in_torch(tmp_path):
         patches.mend_trainer()
         patches.use_fim_dataset()
         assert functions() == before and gpt.build_model is not build_model
-        from nemo_fim.hosts.cpu import standins
+        from nemo_fim.hosts.cpu import nemo as standins
         standins.install()
         assert functions() != before
     """

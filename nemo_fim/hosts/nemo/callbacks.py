@@ -24,7 +24,7 @@ class UseCPU(Callback):
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
         with _ending_the_job_on_failure():
             install(config, dataset=False)
-            from nemo_fim.hosts.cpu import standins
+            from nemo_fim.hosts.cpu import nemo as standins
 
             standins.install()
 

@@ -1,0 +1,15 @@
+"""Builds the three splits of a config, on every rank."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+
+from nemo_fim.datasets.config import GPTFIMDatasetConfig
+from nemo_fim.datasets.gpt import GPTFIMDataset
+from nemo_fim.datasets.mock import MockGPTFIMDataset
+
+
+def build_splits(config: GPTFIMDatasetConfig, sizes: Sequence[int | None]) -> list[Any]:
+    kind = MockGPTFIMDataset if config.mock else GPTFIMDataset
+    return BlendedMegatronDatasetBuilder(kind, list(sizes), lambda: True, config).build()

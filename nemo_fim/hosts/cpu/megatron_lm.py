@@ -1,0 +1,23 @@
+"""Replaces what Megatron-LM's `pretrain()` takes from CUDA. Only `--cpu-stand-ins` installs these."""
+
+import functools
+import sys
+
+import torch
+
+from nemo_fim.hosts.cpu.cuda import do_nothing, replace, stand_in_for_cuda
+
+_FLAGS = (
+    "--distributed-backend=gloo", "--transformer-impl=local", "--use-cpu-initialization", "--no-persist-layer-norm",
+    "--no-masked-softmax-fusion", "--no-gradient-accumulation-fusion", "--no-rope-fusion",
+)  # fmt: skip
+
+
+def install() -> None:
+    from megatron.training import training
+
+    sys.argv += _FLAGS
+    stand_in_for_cuda(("arange", "empty", "full", "ones", "tensor", "zeros"))
+    replace(torch.cuda, device_count=lambda: 1, is_current_stream_capturing=lambda: False)
+    replace(training, initialize_megatron=functools.partial(training.initialize_megatron, allow_no_cuda=True))
+    replace(training, set_jit_fusion_options=do_nothing, warmup_training_kernels=do_nothing)
