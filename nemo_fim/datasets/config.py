@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +94,11 @@ class GPTFIMDatasetConfig(GPTDatasetConfig):
                     f"fim.members has the path {path!r}, which matches nothing in the blend.{nearest(path, prefixes)} "
                     f"The blend has: {', '.join(map(str, prefixes)) or 'mock data only'}."
                 )
+
+
+def with_fim(plain: GPTDatasetConfig, fim: Any) -> GPTFIMDatasetConfig:
+    """A host's own dataset config, with the block added."""
+    return GPTFIMDatasetConfig(fim, **{field.name: getattr(plain, field.name) for field in fields(plain) if field.init})
 
 
 def _resolved(path: str) -> Path:

@@ -1,11 +1,11 @@
 """Megatron-LM's GPT pretraining with our dataset, for megatron-core 0.21, whose wheel has `megatron.training`."""
 
 import argparse
-import dataclasses
 import json
 import sys
 from collections.abc import Iterator
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 from nemo_fim.errors import USER_ERROR_STATUS, FIMError
@@ -34,7 +34,7 @@ def main() -> None:
 def _pretrain() -> None:
     try:
         from megatron.core.enums import ModelType
-        from megatron.training import argument_utils, arguments, global_vars, pretrain
+        from megatron.training import argument_utils, arguments, global_vars, training
     except ImportError as error:
         raise FIMError(f"This script needs megatron-core 0.21 or later, which does not import ({error}).") from None
     # FIM is always on here. With --fim-data, Megatron-LM would refuse a rate of 0 and mock data.
@@ -51,7 +51,10 @@ def _pretrain() -> None:
     config = argument_utils.pretrain_cfg_container_from_args(args, model, data_cfg=data)
     global_vars.set_run_config(config)
     _build_datasets.is_distributed = True  # type: ignore[attr-defined]
-    pretrain(config, _build_datasets, ModelType.encoder_or_decoder, _forward_step)
+    # The wheel has its index builder compiled, and no Makefile to do so again.
+    if find_spec("megatron.core.datasets.helpers_cpp"):
+        training.initialize_megatron = partial(training.initialize_megatron, skip_dependency_compilation=True)
+    training.pretrain(config, _build_datasets, ModelType.encoder_or_decoder, _forward_step)
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -81,11 +84,10 @@ def _build_datasets(sizes: list[int], vp_stage: int | None = None) -> list[Any]:
     from megatron.training.global_vars import get_run_config
 
     from nemo_fim.datasets.building import build_splits
-    from nemo_fim.datasets.config import GPTFIMDatasetConfig
+    from nemo_fim.datasets.config import with_fim
 
     _kind, plain, _is_packed = get_run_config().data.builder_inputs()
-    fields = {field.name: getattr(plain, field.name) for field in dataclasses.fields(plain) if field.init}
-    config = GPTFIMDatasetConfig(_fim_block(get_args()), **fields)
+    config = with_fim(plain, _fim_block(get_args()))
     print_rank_0(f"nemo-fim: settings: {json.dumps(config._settings.describe(), ensure_ascii=False)}")
     return build_splits(config, sizes)
 

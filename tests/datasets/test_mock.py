@@ -10,7 +10,7 @@ from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegat
 from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig, MockGPTDataset
 from omegaconf import OmegaConf
 
-from nemo_fim import GPTFIMDataset, GPTFIMDatasetConfig, MockGPTFIMDataset, load_tokenizer
+from nemo_fim import FIMError, GPTFIMDataset, GPTFIMDatasetConfig, MockGPTFIMDataset, load_tokenizer
 from tests.support.corpora import all_tokens
 from tests.support.windows import check_contract
 
@@ -54,3 +54,15 @@ def test_the_classes_are_megatrons_and_take_nemos_block():
     assert issubclass(GPTFIMDataset, GPTDataset)
     assert all_tokens(pickle.loads(pickle.dumps(dataset)), 20) == all_tokens(dataset, 20)
     assert all_tokens(mock(dataclasses.replace(config, random_seed=2)), 20) != all_tokens(dataset, 20)
+
+
+def test_megatron_cores_flat_fields_give_the_same_samples_as_the_block():
+    tokens = {"prefix": "<fim_prefix>", "middle": "<fim_middle>", "suffix": "<fim_suffix>", "pad": "<fim_pad>"}
+    block = {"rate": 0.9, "spm_rate": 0.2, "split_sample": "<file_sep>", "fragment_rate": 0.7, "no_prefix": "row"}
+    block |= {"extra_tokens": tokens | {"eod": "<|endoftext|>"}}
+    fields = {"random_seed": 1, "sequence_length": 256, "tokenizer": load_tokenizer("bytes")}
+    flat = GPTFIMDatasetConfig(**{f"fim_{key}": value for key, value in block.items()}, **fields)
+    assert all_tokens(mock(flat), 50) == all_tokens(mock(GPTFIMDatasetConfig(block, **fields)), 50)
+    assert all_tokens(mock(dataclasses.replace(flat, fim_rate=0)), 50) != all_tokens(mock(flat), 50)
+    with pytest.raises(FIMError, match="Both fim and fim_rate"):
+        GPTFIMDatasetConfig(block, fim_rate=1, **fields)

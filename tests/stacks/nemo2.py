@@ -1,0 +1,33 @@
+import pytest
+from nemo.collections.common.tokenizers import AutoTokenizer
+from nemo.lightning import io
+
+from nemo_fim import FIMError
+from nemo_fim.hosts.nemo2 import FIMPreTrainingDataModule
+from tests.support.corpora import all_tokens, build
+
+FIM = {"rate": 0.9, "loss": "middle"}
+
+
+def test_the_data_module_builds_our_samples_and_survives_nemos_serialisation(kit, corpus, tmp_path):
+    tokenizer = AutoTokenizer(str(kit.path), use_fast=True)
+    options = {"seq_length": 128, "seed": 1, "split": "8,1,1", "index_mapping_dir": str(tmp_path), "num_workers": 0}
+    module = FIMPreTrainingDataModule(corpus, fim=FIM, tokenizer=tokenizer, **options)
+    module.io_dump(tmp_path / "context", [])
+    expected = build(corpus, kit.tokenizer, FIM, (80, 16, 8), split="8,1,1")
+    for each in (module, io.load(tmp_path / "context")):
+        each.build(
+            trainer_max_steps=10,
+            trainer_val_check_interval=10,
+            trainer_limit_val_batches=1,
+            trainer_limit_test_batches=1,
+        )
+        assert all_tokens(each._train_ds, 80) == all_tokens(expected[0], 80)
+        assert all_tokens(each._validation_ds, 16) == all_tokens(expected[1], 16)
+    assert module._train_ds[3]["loss_mask"].equal(expected[0][3]["loss_mask"])
+    assert any(kit.id("<fim_middle>") in tokens for tokens in all_tokens(module._train_ds, 5))
+
+
+def test_a_bad_block_is_refused_at_once(corpus):
+    with pytest.raises(FIMError, match="Did you mean 'rate'"):
+        FIMPreTrainingDataModule(corpus, fim={"rat": 1})
