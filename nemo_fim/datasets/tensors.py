@@ -24,7 +24,7 @@ class TensorMaker:
     def __call__(self, sample: Sample, document_ends: Sequence[int]) -> dict[str, torch.Tensor]:
         ids, length = sample.ids, self._length
         real = len(ids)
-        loss_mask = np.ones(length, dtype=np.float32)
+        loss_mask = self._ones.copy()
         if self._loss != "all" or sample.own_mask is not None:
             loss_mask[: real - 1] = sample.trained(self._loss)[1:]
         if real <= length:
@@ -79,6 +79,10 @@ class TensorMaker:
     @cached_property
     def _causal_mask(self) -> torch.Tensor:
         return torch.from_numpy(~np.tri(self._length, dtype=bool)).unsqueeze(0)
+
+    @cached_property
+    def _ones(self) -> NDArray[np.float32]:
+        return np.ones(self._length, dtype=np.float32)
 
     @cached_property
     def _positions(self) -> torch.Tensor:

@@ -1,11 +1,11 @@
 """Random numbers that depend on a key and a place alone, so that no state can drift between ranks."""
 
-import hashlib
 import struct
+from hashlib import blake2s, sha256
 from typing import NamedTuple
 
 _pack_place = struct.Struct("<4q").pack
-_unpack_words = struct.Struct("<8I").unpack
+_unpack_word, _unpack_words = struct.Struct("<I").unpack_from, struct.Struct("<5I").unpack_from
 _SCALE = 2.0**-32
 _DOCUMENT, _FILE, _CUTS = range(3)
 
@@ -24,17 +24,14 @@ class Draws:
     """`place` numbers one occurrence of a stored sequence, and `offset` is a position within that sequence."""
 
     def __init__(self, *key: object) -> None:
-        self._key = hashlib.sha256("\n".join(map(str, key)).encode()).digest()
+        self._key = sha256("\n".join(map(str, key)).encode()).digest()
 
     def for_document(self, place: int, offset: int) -> float:
-        return self._words(_DOCUMENT, place, offset, 0)[0] * _SCALE
+        return _unpack_word(blake2s(self._key + _pack_place(_DOCUMENT, place, offset, 0)).digest())[0] * _SCALE
 
     def for_file(self, place: int, offset: int) -> float:
-        return self._words(_FILE, place, offset, 0)[0] * _SCALE
+        return _unpack_word(blake2s(self._key + _pack_place(_FILE, place, offset, 0)).digest())[0] * _SCALE
 
     def for_cuts(self, place: int, offset: int, attempt: int) -> CutDraws:
-        a, b, c, d, e, *_ = self._words(_CUTS, place, offset, attempt)
+        a, b, c, d, e = _unpack_words(blake2s(self._key + _pack_place(_CUTS, place, offset, attempt)).digest())
         return CutDraws(a * _SCALE, b * _SCALE, c * _SCALE, d * _SCALE, e * _SCALE)
-
-    def _words(self, purpose: int, place: int, offset: int, attempt: int) -> tuple[int, ...]:
-        return _unpack_words(hashlib.blake2s(self._key + _pack_place(purpose, place, offset, attempt)).digest())

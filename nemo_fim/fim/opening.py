@@ -34,7 +34,7 @@ class OpeningReader:
         if first == len(head):
             return None
         after_separator = piece.follows_separator
-        dummy = codec.starts_with_dummy(codec.spell(head[first : first + 2]), after_separator)
+        dummy = codec.has_dummy and codec.starts_with_dummy(codec.spell(head[first : first + 2]), after_separator)
         if self._no_prefix and (self._is_exempt(head[first:], dummy) or (first and self._is_exempt(head, False))):
             return None
 

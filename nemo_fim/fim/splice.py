@@ -5,7 +5,7 @@ again by the same code, which makes that case the oracle for the fast one.
 """
 
 from array import array
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from nemo_fim.fim.rulers import Position, Window
 
@@ -43,17 +43,24 @@ def splice(window: Window, start: Position, stop: Position, stored_start: bool, 
 
 
 def _encode(window: Window, start: Position, stop: Position) -> list[Run]:
-    tokens = window.ids[start[0] : stop[0] + (stop[1] > 0)]
-    if window.codec.special.isdisjoint(tokens):
-        ids = window.codec.encode(_text(window, start, stop))
-        if ids is not None:
-            return [ids]
+    codec, (first, skipped), (last, taken) = window.codec, start, stop
+    if last == first + (not taken):  # the usual case: part of one token
+        text = codec.ordinary[window.ids[first]]
+        text = text and text[skipped : taken or None]
+    else:
+        try:
+            text = _text(window, codec.ordinary, start, stop)
+        except TypeError:  # a special token, which has None
+            text = None
+    if text and (ids := codec.encoded.get(text) or codec.encode(text)):
+        return [ids]
     return _encode_between_atoms(window, start, stop)
 
 
-def _text(window: Window, start: Position, stop: Position) -> bytes:
-    text = window.codec.spell(window.ids[start[0] : stop[0]])
-    return (text + window.spelling(stop[0])[: stop[1]] if stop[1] else text)[start[1] :]
+def _text(window: Window, spellings: list[Any], start: Position, stop: Position) -> bytes:
+    ids, (last, taken) = window.ids, stop
+    text = b"".join([spellings[token] for token in ids[start[0] : last]])
+    return (text + spellings[ids[last]][:taken] if taken else text)[start[1] :]
 
 
 def _encode_between_atoms(window: Window, start: Position, stop: Position) -> list[Run]:
@@ -63,7 +70,7 @@ def _encode_between_atoms(window: Window, start: Position, stop: Position) -> li
 
     def encode_text(low: Position, high: Position) -> None:
         if low < high:
-            encoded = codec.encode(_text(window, low, high))
+            encoded = codec.encode(_text(window, codec.spellings, low, high))
             if encoded is None:
                 raise LossyText
             runs.append(encoded)

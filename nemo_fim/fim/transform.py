@@ -26,8 +26,11 @@ class Transform:
         self._nodes = nodes
         self._divider = Divider(vocabulary)
         self._openings = OpeningReader(vocabulary, settings.no_prefix)
-        self._layouts = {"psm": (settings.format.psm or "").split(), "spm": (settings.format.spm or "").split()}
-        self._sentinels = {slot: array("q", [token]) for slot, token in vocabulary.sentinels.items()}
+        sentinels = {slot: array("q", [token]) for slot, token in vocabulary.sentinels.items()}
+        self._layouts = {
+            name: [(slot, sentinels.get(slot)) for slot in ("lead", *(layout or "").split())]
+            for name, layout in (("psm", settings.format.psm), ("spm", settings.format.spm))
+        }
 
     def __call__(self, excerpts: Sequence[Excerpt], length: int) -> Sample:
         """A sample of at most `length` ids."""
@@ -71,7 +74,7 @@ class Transform:
             return False
         if self._draws.for_document(place, piece.document_origin) >= settings.rate:
             return False
-        in_repository = self._divider.is_in_repository(piece)
+        in_repository = settings.split_sample and self._divider.is_in_repository(piece)
         return not in_repository or self._draws.for_file(place, piece.origin) < settings.fragment_rate
 
     def _example(self, window: Window, piece: Piece, at: int, room: int) -> tuple[Example, list[Run]] | None:
@@ -84,7 +87,7 @@ class Transform:
             opening.has_header and start == (piece.start, 0)
         )
         stop, whole = piece.stop, piece.ends_file
-        overhead = len(self._sentinels) + 1
+        overhead = len(self.vocabulary.sentinels) + 1
         excess = stop - piece.start + overhead - room
         span, attempt = None, 0
         while True:
@@ -161,14 +164,16 @@ class Transform:
         if self.settings.format.bos and opens_sequence and not (opening.bos_tokens and piece.starts_file):
             runs.append(array("q", [vocabulary.bos or 0]))
         position, slices = at + len(runs), {}
-        for slot in ("lead", *self._layouts[layout]):
-            if slot in parts:
-                runs += parts[slot]
-                slices[slot] = slice(position, position := position + sum(map(len, parts[slot])))
-            else:
-                runs.append(self._sentinels[slot])
+        for slot, sentinel in self._layouts[layout]:
+            if sentinel:
+                runs.append(sentinel)
                 position += 1
-
+                continue
+            start = position
+            for run in parts[slot]:
+                runs.append(run)
+                position += len(run)
+            slices[slot] = slice(start, position)
         separator = piece.separator if whole else None
         end = self._divider.closing(piece) if vocabulary.end is None else vocabulary.end
         closing = [end] if separator in (None, end) else [end, separator or 0]

@@ -27,16 +27,18 @@ class Codec:
         self._backend = backend_of(tokenizer)
         self.special = self._backend.special | {tokenizer.eod, *reserved}
         self.spellings = self._backend.spellings
-        self._encoded: dict[bytes, array[int]] = {}
+        self.ordinary: list[bytes | None] = list(self.spellings)
+        """The spellings, with None for special tokens."""
+        for token in self.special:
+            self.ordinary[token] = None
+        self.encoded: dict[bytes, array[int]] = {}
+        """The short texts that `encode` has seen."""
         self._check_lossless()
         self._measure_tokens()
         self._find_dummy_space()
 
     def encode(self, text: bytes) -> "array[int] | None":
         """The ids of plain text, or None if it is not UTF-8 or would not come back byte for byte."""
-        ids = self._encoded.get(text)
-        if ids is not None:
-            return ids
         try:
             listed = self.encode_unchecked(text.decode())
         except UnicodeDecodeError:
@@ -45,17 +47,18 @@ class Codec:
             return None
         ids = array("q", listed)
         if len(text) <= _LONGEST_CACHED:
-            if len(self._encoded) >= _CACHED_STRETCHES:
-                self._encoded.clear()
-            self._encoded[text] = ids
+            if len(self.encoded) >= _CACHED_STRETCHES:
+                self.encoded.clear()
+            self.encoded[text] = ids
         return ids
 
     def spell(self, ids: Iterable[int]) -> bytes:
-        return b"".join(map(self.spellings.__getitem__, ids))
+        spellings = self.spellings
+        return b"".join([spellings[token] for token in ids])
 
     def dummy_space(self, text: bytes, follows_special: bool) -> bytes:
         """What the tokenizer would put before this text."""
-        adds = self._dummy_after_special if follows_special else self._dummy_at_start
+        adds = self._dummy_after_special if follows_special else self.has_dummy
         return b" " if adds and text and (self._dummy_before_space or not text.startswith(b" ")) else b""
 
     def starts_with_dummy(self, spelled: bytes, follows_special: bool) -> bool:
@@ -115,8 +118,7 @@ class Codec:
         """True for a token that starts inside a character."""
 
         if self._backend.merges_locally:
-            ordinary = [spelling for token, spelling in enumerate(self.spellings) if token not in self.special]
-            self.use_seams(find_seams(ordinary, self.encode_unchecked))
+            self.use_seams(find_seams(list(filter(None, self.ordinary)), self.encode_unchecked))
         else:
             self.use_seams(np.zeros((256, 256), dtype=bool))
 
@@ -124,10 +126,10 @@ class Codec:
         def round_trip(text: str) -> bytes:
             return self.spell(self.tokenizer.tokenize(text))
 
-        self._dummy_at_start = round_trip("a") == b" a"
+        self.has_dummy = round_trip("a") == b" a"
         self._dummy_before_space = round_trip(" a") == b"  a"
         end_token = self.tokenizer.detokenize([self.tokenizer.eod])
-        self._dummy_after_special = self._dummy_at_start and round_trip(end_token + "a").endswith(b" a")
+        self._dummy_after_special = self.has_dummy and round_trip(end_token + "a").endswith(b" a")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "encode_unchecked"} | {"_encoded": {}}
+        return {name: value for name, value in vars(self).items() if name != "encode_unchecked"} | {"encoded": {}}

@@ -7,6 +7,7 @@ import codecs
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +18,8 @@ from nemo_fim.tokenizer.backend import Encoder, sentencepiece_bytes
 IS_COMPILED = hasattr(tokenizers.Tokenizer, "compile")
 """True from 1.0, which is also several times faster."""
 
+_MERGES = re.compile(r'"merges":\s*\[')
+_SECTIONS = {"added_tokens", "normalizer", "pre_tokenizer", "post_processor", "model"}
 _READS_NEIGHBOURS = ("lstrip", "rstrip", "single_word")
 
 
@@ -34,7 +37,7 @@ def added_token(name: str, token: int) -> dict[str, Any]:
 class HuggingFaceBackend:
     def __init__(self, serialized: str) -> None:
         self.serialized = serialized
-        spec = json.loads(serialized)
+        spec = _without_merges(serialized)
         model, added = spec["model"], spec.get("added_tokens") or []
         vocab = model["vocab"]
         if isinstance(vocab, list):
@@ -129,6 +132,16 @@ class HuggingFaceBackend:
         return {name: value for name, value in vars(self).items() if name != "_native"} | {"_encoders": {}}
 
 
+def _without_merges(serialized: str) -> dict[str, Any]:
+    """They are most of the file and, as the library writes it, its end."""
+    if found := _MERGES.search(serialized):
+        with suppress(ValueError):
+            spec = json.loads(serialized[: found.end()] + "]}}")
+            if spec.keys() >= _SECTIONS and spec["model"].keys() >= {"vocab", "dropout", "byte_fallback"}:
+                return spec
+    return json.loads(serialized)
+
+
 def _encoder(serialized: str, special_is_text: bool, further_special: Iterable[str] = ()) -> Encoder:
     tokenizer = tokenizers.Tokenizer.from_str(serialized)
     if further_special:
@@ -139,7 +152,7 @@ def _encoder(serialized: str, special_is_text: bool, further_special: Iterable[s
     tokenizer.no_truncation()
     tokenizer.no_padding()
     tokenizer.encode_special_tokens = special_is_text
-    return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
+    return lambda text: tokenizer.encode(text, None, False, False).ids  # no pair, not split yet, nothing added
 
 
 def _byte_level_bytes(pieces: Iterable[str]) -> Iterator[bytes]:
