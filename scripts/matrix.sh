@@ -34,29 +34,29 @@ for stack in ${@:-mcore-0.13.1 mcore-0.15.3 mcore-0.16.1 mcore-0.21 nemo-2.7 bri
   echo "== $stack"
   case $stack in
     mcore-0.13.1)
-      .venv/bin/python -m pytest -q tests/datasets
+      .venv/bin/python -m pytest -q --disable-warnings tests/datasets
       ;;
     mcore-0.15.3 | mcore-0.16.1)
       once .venv/bin/pip install --no-deps --target "$stacks/$stack" "megatron-core==${stack#mcore-}"
-      PYTHONPATH=$stacks/$stack .venv/bin/python -m pytest -q tests/datasets
+      PYTHONPATH=$stacks/$stack .venv/bin/python -m pytest -q --disable-warnings tests/datasets
       ;;
     mcore-0.21)
       mcore_021
       once "$python312" -m pip install --no-deps --target "$stacks/tokenizers-1" 'tokenizers>=1,<2'
-      TOKENIZERS_1=$stacks/tokenizers-1 "$python312" -m pytest -q tests/datasets tests/stacks/{mcore_021,megatron_lm}.py
+      TOKENIZERS_1=$stacks/tokenizers-1 "$python312" -m pytest -q --disable-warnings tests/datasets tests/stacks/{mcore_021,megatron_lm}.py
       ;;
     nemo-2.7)
       once .venv/bin/python -m venv "$stacks/nemo2"
       once "$stacks/nemo2/bin/pip" install "$(.venv/bin/pip freeze | grep '^torch==')"
       once "$stacks/nemo2/bin/pip" install --requirement tests/stacks/nemo2.txt --editable .
       once "$stacks/nemo2/bin/pip" install --no-deps nemo-toolkit==2.7.3 megatron-core==0.15.3
-      "$stacks/nemo2/bin/python" -m pytest -q tests/stacks/nemo2.py
+      "$stacks/nemo2/bin/python" -m pytest -q --disable-warnings tests/stacks/nemo2.py
       ;;
     bridge-0.8)
       mcore_021
       once "$python312" -m pip install hydra-core einops datasets peft accelerate diffusers tensorboard
       once "$python312" -m pip install --no-deps megatron-bridge==0.8.0
-      "$python312" -m pytest -q tests/stacks/bridge.py
+      "$python312" -m pytest -q --disable-warnings tests/stacks/bridge.py
       ;;
     *)
       echo "There is no stack $stack." >&2

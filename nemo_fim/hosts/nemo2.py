@@ -18,6 +18,9 @@ class FIMPreTrainingDataModule(PreTrainingDataModule):
         parse_settings(fim)
         super().__init__(paths, **{"dataset_cls": GPTFIMDataset} | arguments)
         self.fim = fim
+        # NeMo's own record of the call, which a checkpoint's context is loaded from, cannot follow `**arguments`.
+        recorded = self.io_transform_args(PreTrainingDataModule.__init__, paths, **arguments)
+        self.__io__ = self.io_init(fim=fim, **recorded)
 
     @property
     def gpt_dataset_config(self) -> GPTFIMDatasetConfig:

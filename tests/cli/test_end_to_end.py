@@ -111,6 +111,7 @@ def test_an_install_changes_no_package_and_runs_the_demo(checkout, tmp_path, ori
     report = json.loads(done.stdout)
     assert report["last_loss"] < report["first_loss"] - 1
     assert (Path(report["checkpoint"]) / "common.pt").is_file()
+    assert report["infill"]["middle"].strip()
     assert "Fast path" in done.stderr
     assert "<fim_middle>" in done.stderr
     assert "[NeMo" not in done.stderr

@@ -34,3 +34,15 @@ def test_a_recipe_trains_saves_and_resumes_on_gpus(kit, corpus, tmp_path, name):
     resumed = train(tmp_path / "second", *job, f"model.resume_from_checkpoint={checkpoint}").succeeded()
     assert resumed.batches() == {step: batch for step, batch in run.batches().items() if step >= 20}
     assert resumed.losses() == pytest.approx({step: run.losses()[step] for step in range(20, 40)}, abs=0.05)
+
+
+def test_a_resumed_run_takes_no_more_gpu_memory_than_a_fresh_one(kit, corpus, tmp_path):
+    assert torch.cuda.is_available(), "this check needs a GPU"
+    size = ("model.num_layers=16", "model.hidden_size=1024", "model.ffn_hidden_size=4096", "trainer.devices=1")
+    data = (f"model.tokenizer.type={kit.path}", f"model.data.data_prefix=[{corpus}]")
+    job = ("--config-name=starcoder_1b", *SMALL, *size, *data)
+    fresh = train(tmp_path / "first", *job).succeeded()
+    checkpoint = shutil.copytree(fresh.checkpoint("*step=3-*"), tmp_path / "renamed")
+    resumed = train(tmp_path / "second", *job, f"model.resume_from_checkpoint={checkpoint}").succeeded()
+    before, after = (max(row["gpu_peak"] for row in run.rows("loss")) for run in (fresh, resumed))
+    assert 2e9 < after <= 1.1 * before

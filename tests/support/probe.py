@@ -49,7 +49,7 @@ class Probe(Callback):
             if model.trainer.global_step == 1:
                 time.sleep(float(os.environ.get("PROBE_SLEEP", 0)))
             loss = training_step(model, dataloader_iter)
-            write(model, loss=float(loss))
+            write(model, loss=float(loss), gpu_peak=torch.cuda.is_available() and torch.cuda.max_memory_reserved())
             if model.trainer.global_step == 1 and not torch.cuda.is_available():
                 write_memory(model)
             return loss

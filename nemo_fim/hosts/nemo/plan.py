@@ -43,11 +43,12 @@ def plan_job(config: DictConfig, gpu_name: str, gpus: int, corpus_tokens: int | 
             "overrides": _overrides(layout, gpus),
         }
 
+    roomy = 0.85 * gpu.gigabytes * 1e9
     possible = {layout: estimated(layout) for layout in _layouts(model, gpus, model.micro_batch_size)}
-    # The time model does not see TP's communication or a larger micro-batch's gain, so they break ties.
+    # The time model does not see TP's communication or a larger micro-batch's gain, so they break ties, with headroom.
     fitting = sorted(
         (each for each in possible.values() if each["fits"]),
-        key=lambda each: (each["hours"][0], each["tensor"], -each["micro_batch"]),
+        key=lambda each: (each["hours"][0], each["tensor"], each["memory"]["total"] > roomy, -each["micro_batch"]),
     )
     tensor, pipeline = (model.get(f"{kind}_model_parallel_size", 1) for kind in ("tensor", "pipeline"))
     own = Layout(tensor, pipeline, gpus // max(tensor * pipeline, 1), model.micro_batch_size)
