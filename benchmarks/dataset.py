@@ -1,4 +1,4 @@
-"""CPU time per sample, beside NeMo's class and the plain GPTDataset. docs/benchmarks.md has the method."""
+"""CPU time per sample, beside the plain GPTDataset and a peer: NeMo's class, or megatron-core's where it has one."""
 
 import argparse
 import gc
@@ -7,6 +7,8 @@ import pickle
 import re
 import tempfile
 import time
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -18,24 +20,25 @@ SPANS = ("line", "cursor", "syntax")
 TOKENS = {"prefix": "<fim_prefix>", "middle": "<fim_middle>", "suffix": "<fim_suffix>", "pad": "<fim_pad>"}
 FIM = {"rate": 0.5, "spm_rate": 0.5, "extra_tokens": TOKENS | {"eod": "<|endoftext|>"}}
 WARM_UP, ROUNDS, ROUND = 100, 10, 50
-NEMO_STRIDE = 3
+PEER_STRIDE = 3
+PEER = "megatron-core" if find_spec("megatron.core.datasets.gpt_fim_dataset") else "NeMo"
 
 
 def write_corpus(prefix: Path, megabytes: float, piece: int | None, tokenizer_folder: Path) -> str:
-    import fastokens
     from real_code import python_files
 
+    from nemo_fim import load_tokenizer
     from nemo_fim.corpus.indexed import write_index
+    from nemo_fim.tokenizer.bulk import BulkEncoder
+    from nemo_fim.tokenizer.codec import Codec
 
-    encoder = fastokens.Tokenizer.from_file(str(tokenizer_folder / "tokenizer.json"))
+    encoder = BulkEncoder(Codec(load_tokenizer(tokenizer_folder)))
     lengths = []
     with open(f"{prefix}.bin", "wb") as data:
         for text in python_files(megabytes):
             for start in range(0, len(text), piece or len(text)):
-                ids = [
-                    *encoder.encode_ordinary(text[start : start + (piece or len(text))]).ids,
-                    encoder.token_to_id("<|endoftext|>"),
-                ]
+                part = text[start : start + (piece or len(text))]
+                ids = [*encoder.encode(part, len(part.encode()))[0], encoder.codec.tokenizer.eod]
                 data.write(np.array(ids, dtype=np.uint16).tobytes())
                 lengths.append(len(ids))
     with open(f"{prefix}.idx", "wb") as index:
@@ -43,10 +46,19 @@ def write_corpus(prefix: Path, megabytes: float, piece: int | None, tokenizer_fo
     return str(prefix)
 
 
+def host_tokenizer(folder: str) -> Any:
+    if PEER == "NeMo":
+        from nemo.collections.common.tokenizers import AutoTokenizer
+
+        return AutoTokenizer(folder, use_fast=True, pad_token=TOKENS["pad"])
+    from megatron.core.tokenizers import MegatronTokenizer
+
+    return MegatronTokenizer.from_pretrained(folder, {"library": "huggingface"})
+
+
 def build(kind: str, prefix: str, length: int, tokenizer: Any) -> Any:
     from megatron.core.datasets import gpt_dataset
     from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
-    from nemo.collections.nlp.data.language_modeling.megatron import gpt_fim_dataset
     from omegaconf import OmegaConf
 
     import nemo_fim
@@ -57,9 +69,17 @@ def build(kind: str, prefix: str, length: int, tokenizer: Any) -> Any:
     )
     if kind == "plain":
         dataset_type, config = gpt_dataset.GPTDataset, gpt_dataset.GPTDatasetConfig(tokenizer=tokenizer, **fields)
-        tokenizer.pad_token = TOKENS["pad"]
+    elif kind == "peer" and PEER != "NeMo":
+        from megatron.core.datasets import gpt_fim_dataset
+
+        dataset_type, flat = gpt_fim_dataset.GPTFIMDataset, {f"fim_{key}": value for key, value in FIM.items()}
+        config = gpt_fim_dataset.GPTFIMDatasetConfig(tokenizer=tokenizer, **flat, **fields)
     else:
-        home = gpt_fim_dataset if kind == "nemo" else nemo_fim
+        home = (
+            import_module("nemo.collections.nlp.data.language_modeling.megatron.gpt_fim_dataset")
+            if kind == "peer"
+            else nemo_fim
+        )
         block = FIM | ({"spans": kind, "language": "python"} if kind in SPANS else {})
         dataset_type = home.GPTFIMDataset
         config = home.GPTFIMDatasetConfig(OmegaConf.create(block), tokenizer=tokenizer, **fields)
@@ -75,7 +95,7 @@ def microseconds(datasets: dict[str, Any]) -> dict[str, float]:
     totals = dict.fromkeys(datasets, 0.0)
     for turn in range(-WARM_UP // ROUND, ROUNDS):
         for name, dataset in datasets.items():
-            indices = range(WARM_UP + turn * ROUND, WARM_UP + (turn + 1) * ROUND, NEMO_STRIDE if name == "nemo" else 1)
+            indices = range(WARM_UP + turn * ROUND, WARM_UP + (turn + 1) * ROUND, PEER_STRIDE if name == "peer" else 1)
             started = time.process_time()
             for index in indices:
                 dataset[index]
@@ -101,18 +121,17 @@ def main() -> None:
     parser.add_argument("--megabytes", type=float, default=20, help="the smaller corpus; the larger is ten times it")
     parser.add_argument("--only-speed", action="store_true", help="leave out the larger corpus")
     options = parser.parse_args()
-    from nemo.collections.common.tokenizers import AutoTokenizer
     from real_code import save_tokenizer
 
     speed = [
-        "| Data | Length | GPTDataset, µs | NeMo, µs | Ours, µs | NeMo ÷ ours | Ours ÷ GPTDataset |",
+        f"| Data | Length | GPTDataset, µs | {PEER}, µs | Ours, µs | {PEER} ÷ ours | Ours ÷ GPTDataset |",
         "|---" * 7 + "|",
     ]
-    spans = ["| Data | Length | line ÷ character | cursor ÷ character | NeMo ÷ syntax |", "|---" * 5 + "|"]
+    spans = [f"| Data | Length | line ÷ character | cursor ÷ character | {PEER} ÷ syntax |", "|---" * 5 + "|"]
     scale = ["| Data | Length | Time, 10× ÷ 1× | Worker memory, 1× | Worker memory, 10× |", "|---" * 5 + "|"]
     with tempfile.TemporaryDirectory() as name:
         folder = save_tokenizer(Path(name))
-        tokenizer = AutoTokenizer(name, use_fast=True)
+        tokenizer = host_tokenizer(name)
         for shape, piece in SHAPES.items():
             small = write_corpus(folder / f"small{piece}", options.megabytes, piece, folder)
             large = (
@@ -121,15 +140,15 @@ def main() -> None:
                 else write_corpus(folder / f"large{piece}", 10 * options.megabytes, piece, folder)
             )
             for length in LENGTHS:
-                datasets = {kind: build(kind, small, length, tokenizer) for kind in ("plain", "nemo", "ours", *SPANS)}
+                datasets = {kind: build(kind, small, length, tokenizer) for kind in ("plain", "peer", "ours", *SPANS)}
                 if large:
                     datasets["large"] = build("ours", large, length, tokenizer)
                 took, row = microseconds(datasets), f"| {shape} | {length:,} |"
-                plain, nemo, ours, line, cursor, syntax, *_ = took.values()
+                plain, peer, ours, line, cursor, syntax, *_ = took.values()
                 speed.append(
-                    f"{row} {plain:,.0f} | {nemo:,.0f} | {ours:,.0f} | {nemo / ours:.0f} | {ours / plain:.1f} |"
+                    f"{row} {plain:,.0f} | {peer:,.0f} | {ours:,.0f} | {peer / ours:.0f} | {ours / plain:.1f} |"
                 )
-                spans.append(f"{row} {line / ours:.2f} | {cursor / ours:.2f} | {nemo / syntax:.0f} |")
+                spans.append(f"{row} {line / ours:.2f} | {cursor / ours:.2f} | {peer / syntax:.0f} |")
                 if large:
                     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
                         one, ten = (

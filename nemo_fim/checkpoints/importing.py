@@ -50,7 +50,7 @@ def import_model(
             f"The tokenizer has {tokenizer.vocab_size} tokens, but {name} has {config.vocab_size} embedding rows. "
             "Name the model's own with --tokenizer."
         )
-    format = format or default_format(tokenizer, config.model_type)
+    format = format or default_format(tokenizer)
     tokenizer, added = with_format(tokenizer, format)
     tokenizer, requested = with_special_tokens(tokenizer, tokens)
     added += requested

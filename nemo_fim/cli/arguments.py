@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
@@ -74,7 +75,7 @@ def template_options(given: argparse.Namespace) -> dict[str, Any]:
         decoded = decode(Path(template).read_bytes())
         if decoded is None:
             raise FIMError(f"--template: {template} is not UTF-8. Save it as UTF-8.")
-        # An editor's line endings and closing newline are no part of the template.
-        template = decoded[0].replace("\r\n", "\n")
-        template = template.rstrip("\n") if "{output}" in template else template
+        # An editor's line endings and closing white space are no part of the template.
+        template = re.sub(r"\r\n?", "\n", decoded[0])
+        template = template.rstrip() if "{output}" in template else template
     return {"template": template, "system": given.system, "long_rows": given.long_rows}

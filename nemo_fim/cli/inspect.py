@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from nemo_fim.checkpoints.folders import imported_format
 from nemo_fim.cli.arguments import within
 from nemo_fim.cli.train import path_override
 from nemo_fim.corpus.manifest import DATA_FILE, SPLITS
@@ -15,7 +16,7 @@ _SHOWN = 24
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("target", metavar="DIR_OR_YAML", help="a prepared folder, a NeMo YAML, or a recipe's name")
+    add("target", metavar="DIR_OR_YAML", help="a prepared or imported folder, a NeMo YAML, or a recipe's name")
     add("overrides", nargs="*", metavar="OVERRIDE", help="Hydra overrides, as for train")
     add("--config-name", default="starcoder_tiny", metavar="NAME", help="the recipe for a folder; default: %(default)s")
     add("--split", choices=SPLITS, default="train")
@@ -62,7 +63,9 @@ def _audit(given: argparse.Namespace) -> dict[str, Any]:
     from nemo_fim.hosts.nemo import samples
 
     target = Path(given.target)
-    if target.is_dir() or (target.name == DATA_FILE and target.with_name("manifest.json").is_file()):
+    if (target.is_dir() and not imported_format(given.target)) or (
+        target.name == DATA_FILE and target.with_name("manifest.json").is_file()
+    ):
         config = samples.load_job(given.config_name, [path_override("+data", target), *given.overrides])
     else:
         config = samples.load_job(given.target, given.overrides)

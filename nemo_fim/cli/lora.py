@@ -25,7 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", required=True, metavar="M", help="a folder, or a name on the Hugging Face Hub")
     add("--out", required=True, type=Path, metavar="DIR", help="for the adapter; the same command resumes")
     add("--tokenizer", help="default: the model's own")
-    add("--format", choices=FORMATS, help="default: the one that the vocabulary fits, else starcoder")
+    add(
+        "--format",
+        choices=FORMATS,
+        help="default: a prepared folder's, or the one that the vocabulary fits, else starcoder",
+    )
     add("--add-token", action="append", default=[], metavar="TOKEN", help="a further special token, such as <|EOT|>")
     add("--rate", default=0.5, help="the FIM rate; default: %(default)s", **share)
     add("--instructions", metavar="FILE", help="instruction rows to mix in")
@@ -45,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", default=1, help="on each GPU; default: %(default)s", **count)
     add("--accumulate", default=16, help="batches in a step; default: %(default)s", **count)
     add("--learning-rate", default=2e-4, help="default: %(default)s", **share)
-    add("--rank", default=16, help="LoRA's; default: %(default)s", **count)
+    add("--lora-rank", default=16, help="default: %(default)s", **count)
     add("--save-every", default=100, help="steps; default: %(default)s", **count)
     add("--seed", type=within(int, 0, 2**32 - 1), default=0)
     add("--load-in-4bit", action="store_true", help="QLoRA; needs a GPU and bitsandbytes")
@@ -58,9 +62,12 @@ def run(given: argparse.Namespace) -> dict[str, Any]:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     for module in ("torch", "transformers", "peft", "accelerate"):
         require(module, "lora", "lora")
+    from nemo_fim.corpus.manifest import read_manifest
     from nemo_fim.hosts.lora import fine_tune
 
     given.source_options, given.template_options = source_options(given), template_options(given)
+    if not given.format and (prepared := read_manifest(Path(given.sources[0]))):
+        given.format = prepared["settings"]["format"]
     if given.valid_fraction is not None:
         given.source_options["valid_fraction"] = given.valid_fraction
     return fine_tune(given)

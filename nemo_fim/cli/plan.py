@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-from nemo_fim.checkpoints.folders import RECIPE, imported_format
 from nemo_fim.cli.arguments import within
 from nemo_fim.cli.train import path_override
 from nemo_fim.errors import FIMError, require
@@ -32,14 +31,13 @@ def run(given: argparse.Namespace) -> dict[str, Any]:
     from nemo_fim.hosts.nemo.plan import plan_job
     from nemo_fim.hosts.nemo.samples import compose_job
 
-    target = str(Path(given.target, f"{RECIPE}.yaml")) if imported_format(given.target) else given.target
     overrides = [path_override("+data", Path(item)) if Path(item).is_dir() else item for item in given.overrides]
     overrides += [path_override("+data", given.data)] if given.data else []
     if given.tokens and any(item.lstrip("+").startswith("data=") for item in overrides):
         raise FIMError("--tokens stands in for a prepared folder. Give one of the two.")
     if given.tokens and not any(item.lstrip("+").startswith(("epochs=", "trainer.max_steps=")) for item in overrides):
         overrides.append("++epochs=1")
-    return plan_job(compose_job(target, overrides, given.tokens), given.gpu, given.gpus, given.tokens)
+    return plan_job(compose_job(given.target, overrides, given.tokens), given.gpu, given.gpus, given.tokens)
 
 
 def describe(report: dict[str, Any]) -> str:

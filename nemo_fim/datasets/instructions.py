@@ -59,7 +59,7 @@ class InstructionDataset(torch.utils.data.Dataset):
                     self._ends.append(self._ends[-1] + spool.write(pickle.dumps((encoded or row, row.is_fim))))
         if not len(self):
             raise FIMError(
-                f"{path} has no row to train on: {self.skipped} are too long or have no output. "
+                f"{path} has no row to train on: {self.skipped} are too long or empty. "
                 "Raise max_len or max_src_len, or set long_rows='truncate'."
             )
         if self.skipped or self.truncated:

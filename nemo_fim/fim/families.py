@@ -9,12 +9,13 @@ from nemo_fim.tokenizer.adapter import Tokenizer
 from nemo_fim.tokenizer.saving import with_special_tokens
 
 
-def default_format(tokenizer: Tokenizer, model_type: str | None = None) -> str:
+def default_format(tokenizer: Tokenizer) -> str:
     """A vocabulary settles the format only if the ones that it fits write a single file alike."""
     fitting = fitting_formats(tokenizer)
     if len({(FORMATS[name].prefix, FORMATS[name].end) for name in fitting}) > 1:
         raise FIMError(f"{tokenizer.name} fits the formats {', '.join(fitting)}. Name its own with --format.")
-    return model_type if model_type in fitting else fitting[0] if fitting else "starcoder"
+    lacks_headers = None in map(tokenizer.token_id, FILE_HEADER_TOKENS)
+    return min(fitting, key=lambda name: FORMATS[name].file_header and lacks_headers, default="starcoder")
 
 
 def with_format(tokenizer: Tokenizer, name: str, headers: bool = True) -> tuple[Tokenizer, list[str]]:

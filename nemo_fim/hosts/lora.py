@@ -114,8 +114,8 @@ def fine_tune(given: Namespace) -> dict[str, Any]:
     torch.manual_seed(given.seed)
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
-        r=given.rank,
-        lora_alpha=2 * given.rank,
+        r=given.lora_rank,
+        lora_alpha=2 * given.lora_rank,
         target_modules="all-linear",
         trainable_token_indices=new_rows or None,
     )

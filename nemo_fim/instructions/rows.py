@@ -26,6 +26,12 @@ class Row(NamedTuple):
     answer: str
     is_fim: bool
 
+    @property
+    def is_empty(self) -> bool:
+        """An empty middle teaches a model to stop. An empty question or answer teaches nothing."""
+        asked = self.first + self.second
+        return not (asked + self.answer if self.is_fim else asked.strip() and self.answer.strip())
+
 
 class EncodedRow(NamedTuple):
     prompt: list[int]
@@ -95,7 +101,7 @@ class RowEncoder:
 
     def __call__(self, row: Row) -> EncodedRow | str:
         """The ids, or the reason to skip the row."""
-        if not (row.is_fim or row.answer.strip()):
+        if row.is_empty:
             return "empty"
         prompt, answer = self._encode(row)
         if len(prompt) <= self._prompt_length and len(prompt) + len(answer) <= self._length:
@@ -114,7 +120,7 @@ class RowEncoder:
 
     def surely_fits(self, row: Row) -> bool:
         """Known without encoding, since no token is shorter than a byte."""
-        if row.is_fim or not row.answer.strip():
+        if row.is_fim or row.is_empty:
             return False
         prompt, answer = (
             1 + sum(len(each.encode()) + 1 if isinstance(each, str) else 1 for each in part)

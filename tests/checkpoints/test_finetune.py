@@ -41,6 +41,11 @@ def test_code_and_instructions_train_at_tp_and_pp_resume_and_export(kit, tmp_pat
     job = finetuning(tmp_path, kind, kit)
     run = train(tmp_path / "parallel", *job, *PARALLEL).succeeded()
     assert all(run.batches(rank) == run.batches() for rank in (1, 2, 3))
+    shown = report("inspect", tmp_path / "model", *job[2:], "--step=0")
+    assert shown["ok"]
+    assert kit.text(run.batches()[0][0][0][:9]) in "".join(
+        each["text"] for piece in shown["shown"][0]["pieces"] for each in piece["stretches"]
+    )
     assert "epochs of " + str(tmp_path / "rows" / "train") in run.output
 
     end_of_turn, answers = kit.tokenizer.vocab_size, []

@@ -1,8 +1,10 @@
 import pytest
 from omegaconf import OmegaConf
 
-from nemo_fim import FIMError, build_prompt
+from nemo_fim import FIMError, build_prompt, load_tokenizer
+from nemo_fim.fim.families import default_format
 from nemo_fim.fim.formats import FORMATS
+from nemo_fim.tokenizer.saving import save_tokenizer
 from tests.support.windows import make_transform, parts, whole
 
 EOS = "<|endoftext|>"
@@ -112,3 +114,10 @@ def test_a_format_can_be_defined_in_yaml(kit):
     transform = make_transform(kit, format=OmegaConf.create(text), rate=1)
     sample = next(sample_with_middle(kit, transform, kit.document("AmZ"), "m", "Z"))
     assert kit.text(sample.ids) == f"[SUFFIX]Z[PREFIX]A<fim_pad>m<gh_stars>{EOS}"
+
+
+def test_a_vocabulary_without_starcoders_header_tokens_is_starcoder2s(tmp_path):
+    file = save_tokenizer(load_tokenizer("bytes"), tmp_path)
+    assert default_format(load_tokenizer(tmp_path)) == "starcoder"
+    file.write_text(file.read_text().replace("<gh_stars>", "<other>"))
+    assert default_format(load_tokenizer(tmp_path)) == "starcoder2"

@@ -143,6 +143,12 @@ def test_long_rows_are_counted_and_never_end_falsely_or_train_on_nothing(load, a
     assert ("a" * answered + "<|endoftext|>").startswith(answer)
 
 
+def test_empty_rows_are_skipped_but_an_empty_middle_is_not(load):
+    rows = [SAY_A | {"output": " "}, SAY_A | {"instruction": ""}, {"prefix": "a", "middle": "", "suffix": ""}]
+    dataset = load(rows)
+    assert (len(dataset), dataset.skipped) == (1, 2)
+
+
 def test_a_long_example_keeps_its_middle_and_the_code_nearest_to_it(load):
     rows = [{"prefix": "abcdefgh", "middle": middle, "suffix": "stuvwxyz"} for middle in ("MID", "M" * 20)]
     dataset = load(rows, max_len=13, long_rows="truncate")

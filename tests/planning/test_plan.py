@@ -9,19 +9,10 @@ from omegaconf import OmegaConf
 from nemo_fim.hosts.nemo.samples import compose_job
 from nemo_fim.planning.estimates import Estimator, Layout
 from nemo_fim.planning.hardware import GPUS
+from tests.hosts.test_recipes import PARAMETERS
 from tests.support.models import KINDS, load_model, refused, report, save_model
 from tests.support.preparing import call, content_rows, numbered, prepare, write_files
 from tests.support.training import NO_SAVING, SMALL, train
-
-PARAMETERS = {
-    "starcoder_1b": 1_137_207_296,
-    "starcoder_3b": 3_043_311_104,
-    "starcoder_7b": 7_327_263_232,
-    "starcoder_15b": 15_517_456_384,
-    "starcoder2_3b": 3_030_371_328,
-    "starcoder2_7b": 7_173_923_840,
-    "starcoder2_15b": 15_957_889_024,
-}
 
 
 @pytest.mark.parametrize("name", PARAMETERS)

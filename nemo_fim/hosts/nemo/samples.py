@@ -18,14 +18,16 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from nemo_fim.checkpoints.folders import RECIPE, imported_format
 from nemo_fim.errors import FIMError, nearest
 from nemo_fim.hosts.nemo.job import complete, fim_settings, uses_fim
 from nemo_fim.hosts.nemo.preflight import check_data
 
 
 def compose_job(name_or_yaml: str, overrides: Sequence[str], corpus_tokens: int | None = None) -> DictConfig:
-    """A YAML file or one of our recipes, with Hydra's overrides. `corpus_tokens` stands in for a corpus."""
+    """A YAML file, an imported folder or one of our recipes, with Hydra's overrides. `corpus_tokens` stands in for a corpus."""
     path, recipes = Path(name_or_yaml), Path(str(files("nemo_fim.conf")))
+    path = path / f"{RECIPE}.yaml" if imported_format(name_or_yaml) else path
     if not path.is_file() and not (path := recipes / f"{name_or_yaml.removesuffix('.yaml')}.yaml").is_file():
         suggestion = nearest(name_or_yaml, (recipe.stem for recipe in recipes.glob("*.yaml")))
         raise FIMError(
