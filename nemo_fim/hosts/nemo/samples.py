@@ -25,7 +25,7 @@ from nemo_fim.hosts.nemo.preflight import check_data
 
 
 def compose_job(name_or_yaml: str, overrides: Sequence[str], corpus_tokens: int | None = None) -> DictConfig:
-    """A YAML file, an imported folder or one of our recipes, with Hydra's overrides. `corpus_tokens` stands in for a corpus."""
+    """A YAML file, an imported folder or a recipe, with overrides. `corpus_tokens` stands in for a corpus."""
     path, recipes = Path(name_or_yaml), Path(str(files("nemo_fim.conf")))
     path = path / f"{RECIPE}.yaml" if imported_format(name_or_yaml) else path
     if not path.is_file() and not (path := recipes / f"{name_or_yaml.removesuffix('.yaml')}.yaml").is_file():
