@@ -27,7 +27,7 @@ make_python312() {
 mcore_021() {
   once make_python312
   once "$python312" -m pip install megatron-core==0.21.0 triton psutil 'transformers>=5.21,<5.24' sentencepiece protobuf \
-    omegaconf hypothesis pytest pytest-timeout --editable '.[syntax]'
+    omegaconf accelerate peft hypothesis pytest pytest-timeout --editable '.[syntax]'
 }
 
 for stack in ${@:-mcore-0.13.1 mcore-0.15.3 mcore-0.16.1 mcore-0.21 nemo-2.7 bridge-0.8}; do
@@ -44,6 +44,8 @@ for stack in ${@:-mcore-0.13.1 mcore-0.15.3 mcore-0.16.1 mcore-0.21 nemo-2.7 bri
       mcore_021
       once "$python312" -m pip install --no-deps --target "$stacks/tokenizers-1" 'tokenizers>=1,<2'
       TOKENIZERS_1=$stacks/tokenizers-1 "$python312" -m pytest -q --disable-warnings tests/datasets tests/stacks/{mcore_021,megatron_lm}.py
+      # LoRA's users have the latest transformers, as this stack does.
+      "$python312" -m pytest -q --disable-warnings tests/hosts/test_lora.py
       ;;
     nemo-2.7)
       once .venv/bin/python -m venv "$stacks/nemo2"
@@ -54,7 +56,7 @@ for stack in ${@:-mcore-0.13.1 mcore-0.15.3 mcore-0.16.1 mcore-0.21 nemo-2.7 bri
       ;;
     bridge-0.8)
       mcore_021
-      once "$python312" -m pip install hydra-core einops datasets peft accelerate diffusers tensorboard
+      once "$python312" -m pip install hydra-core einops datasets diffusers tensorboard
       once "$python312" -m pip install --no-deps megatron-bridge==0.8.0
       "$python312" -m pytest -q --disable-warnings tests/stacks/bridge.py
       ;;

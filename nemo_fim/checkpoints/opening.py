@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from huggingface_hub import try_to_load_from_cache
+
 from nemo_fim.checkpoints.adapters import base_name, load_merged
 from nemo_fim.checkpoints.exporting import NemoCheckpoint
 from nemo_fim.checkpoints.folders import ADAPTER_FILE, find_checkpoint, staged
@@ -43,7 +45,8 @@ def open_model(name: str, tokenizer_name: str | None) -> OpenedModel:
         return OpenedModel(checkpoint.config, checkpoint.tokenizer, checkpoint.format, _stamps(path), load_exported)
 
     config = from_pretrained("AutoConfig", name)
-    version = (_stamps(Path(name).expanduser()), config._commit_hash)
+    folder = Path(name).expanduser()
+    version = _stamps(folder) if folder.exists() else try_to_load_from_cache(name, "config.json")  # a commit's path
 
     def load(dtype: Any) -> Any:
         return from_pretrained("AutoModelForCausalLM", name, torch_dtype=dtype)

@@ -16,14 +16,12 @@ _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 def from_pretrained(kind: str, name: str, **options: Any) -> Any:
     """`kind` names a class of transformers. No code that comes with a model is run."""
+    loader = getattr(require("transformers", "lora", "A Hugging Face model"), kind)
     try:
-        loader = getattr(require("transformers", "lora", "A Hugging Face model"), kind)
         return loader.from_pretrained(os.path.expanduser(name), trust_remote_code=False, **options)
-    except FIMError:
-        raise
-    except (OSError, ValueError, SafetensorError) as error:
+    except Exception as error:  # transformers, the hub and safetensors share no base class
         raise FIMError(
-            f"{name} does not load as a Hugging Face causal language model: {str(error).splitlines()[0]} "
+            f"{name} does not load as a Hugging Face causal language model: {' '.join(str(error).splitlines()[:2])} "
             "Check the name, and set HF_TOKEN if the model is gated."
         ) from None
 

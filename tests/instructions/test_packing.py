@@ -1,4 +1,7 @@
+import hashlib
 import pickle
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -89,3 +92,13 @@ def test_inspect_shows_untrained_prompts(tmp_path):
     assert audit["ok"]
     prompt, answer = audit["shown"][0]["pieces"][1]["stretches"][:2]
     assert (prompt["text"][:7], prompt["trained"], answer["trained"]) == ("Q: Say ", False, True)
+
+
+def test_a_stored_folder_and_its_samples_never_change_between_releases(tmp_path):
+    """Never regenerate this folder or this digest: they stand for what users have stored."""
+    folder = shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "stored")
+    dataset = build(
+        str(folder / "train"), load_tokenizer(folder / "tokenizer"), {}, (20, None, None), sequence_length=64
+    )[0]
+    samples = [[value.tolist() for value in item.values()] for item in dataset]
+    assert hashlib.sha256(repr(samples).encode()).hexdigest()[:16] == "4f3262144284fbd6"

@@ -1,7 +1,9 @@
 import gzip
+import hashlib
 import io
 import json
 import shutil
+from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
@@ -116,3 +118,10 @@ def test_data_may_move_but_not_change(rows, tmp_path):
     write_files(moved, {"4.jsonl": content_rows(["more"])})
     with pytest.raises(FIMError, match="from another stream: data was"):
         resumed()
+
+
+def test_samples_and_stored_states_never_change_between_releases(rows):
+    """Do not update this state or this digest: they stand for what users have stored."""
+    stream = NumpyFIMStream(rows, **OPTIONS)
+    stream.load_state_dict(json.loads((Path(__file__).parent / "state_1.json").read_text()))
+    assert hashlib.sha256(repr(listed(stream)).encode()).hexdigest()[:16] == "8069fd878a38e773"
