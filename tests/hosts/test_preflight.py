@@ -83,7 +83,7 @@ def test_a_key_of_the_block_can_be_set_with_or_without_a_plus():
 
 
 def test_settings_that_do_nothing_and_untried_versions_are_warned_about(monkeypatch):
-    assert not list(preflight.cautions(completed(composed()).model))
+    assert not list(preflight.cautions(completed(composed()).model, 300, False))
     assert not list(preflight.untried_versions())
     monkeypatch.setitem(preflight.TRIED_VERSIONS, "nemo-toolkit", "2.3.0")
     assert "nemo-toolkit 2.4.1 has not been tried" in next(preflight.untried_versions())
@@ -92,7 +92,8 @@ def test_settings_that_do_nothing_and_untried_versions_are_warned_about(monkeypa
         "model.data.reset_position_ids=true",
         "+model.context_parallel_size=2",
     )
-    text = " ".join(preflight.cautions(completed(composed(*changes, name="starcoder2_3b")).model))
+    text = " ".join(preflight.cautions(completed(composed(*changes, name="starcoder2_3b")).model, 10, False))
+    assert "ends after 10 steps, within model.optim.sched.warmup_steps (2,000)" in text
     for caution in (
         "reset_attention_mask does nothing",
         "with RoPE",
