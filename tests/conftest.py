@@ -47,3 +47,10 @@ def job(kit, corpus):
 def unbroken(job, tmp_path_factory):
     saving = "exp_manager.checkpoint_callback_params.save_nemo_on_train_end=true"
     return train(tmp_path_factory.mktemp("unbroken"), *job, saving).succeeded()
+
+
+@pytest.fixture
+def caplog(caplog):
+    """Quieting NeMo's logger, as `inspect` does, also quiets the handler that pytest has put on it."""
+    caplog.set_level("WARNING")
+    return caplog
