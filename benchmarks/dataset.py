@@ -20,6 +20,8 @@ SPANS = ("line", "cursor", "syntax")
 TOKENS = {"prefix": "<fim_prefix>", "middle": "<fim_middle>", "suffix": "<fim_suffix>", "pad": "<fim_pad>"}
 FIM = {"rate": 0.5, "spm_rate": 0.5, "extra_tokens": TOKENS | {"eod": "<|endoftext|>"}}
 WARM_UP, ROUNDS, ROUND = 100, 10, 50
+LATER = 5000
+"""How many further samples our class has served when it is timed again, with its cache of stretches fuller."""
 PEER_STRIDE = 3
 PEER = "megatron-core" if find_spec("megatron.core.datasets.gpt_fim_dataset") else "NeMo"
 
@@ -83,9 +85,9 @@ def build(kind: str, prefix: str, length: int, tokenizer: Any) -> Any:
         block = FIM | ({"spans": kind, "language": "python"} if kind in SPANS else {})
         dataset_type = home.GPTFIMDataset
         config = home.GPTFIMDatasetConfig(OmegaConf.create(block), tokenizer=tokenizer, **fields)
-    return BlendedMegatronDatasetBuilder(dataset_type, [WARM_UP + ROUNDS * ROUND, 0, 0], lambda: True, config).build()[
-        0
-    ]
+    return BlendedMegatronDatasetBuilder(
+        dataset_type, [WARM_UP + ROUNDS * ROUND + LATER, 0, 0], lambda: True, config
+    ).build()[0]
 
 
 def microseconds(datasets: dict[str, Any]) -> dict[str, float]:
@@ -124,8 +126,9 @@ def main() -> None:
     from real_code import save_tokenizer
 
     speed = [
-        f"| Data | Length | GPTDataset, µs | {PEER}, µs | Ours, µs | {PEER} ÷ ours | Ours ÷ GPTDataset |",
-        "|---" * 7 + "|",
+        f"| Data | Length | GPTDataset, µs | {PEER}, µs | Ours, µs | {PEER} ÷ ours | Ours ÷ GPTDataset |"
+        f" The same two, {LATER:,} samples later |",
+        "|---" * 8 + "|",
     ]
     spans = [f"| Data | Length | line ÷ character | cursor ÷ character | {PEER} ÷ syntax |", "|---" * 5 + "|"]
     scale = ["| Data | Length | Time, 10× ÷ 1× | Worker memory, 1× | Worker memory, 10× |", "|---" * 5 + "|"]
@@ -141,12 +144,16 @@ def main() -> None:
             )
             for length in LENGTHS:
                 datasets = {kind: build(kind, small, length, tokenizer) for kind in ("plain", "peer", "ours", *SPANS)}
+                datasets["later"] = later = build("ours", small, length, tokenizer)
+                for index in range(LATER):
+                    later[WARM_UP + ROUNDS * ROUND + index]
                 if large:
                     datasets["large"] = build("ours", large, length, tokenizer)
                 took, row = microseconds(datasets), f"| {shape} | {length:,} |"
                 plain, peer, ours, line, cursor, syntax, *_ = took.values()
                 speed.append(
                     f"{row} {plain:,.0f} | {peer:,.0f} | {ours:,.0f} | {peer / ours:.0f} | {ours / plain:.1f} |"
+                    f" {peer / took['later']:.0f}, {took['later'] / plain:.1f} |"
                 )
                 spans.append(f"{row} {line / ours:.2f} | {cursor / ours:.2f} | {peer / syntax:.0f} |")
                 if large:
