@@ -37,6 +37,11 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     return manifest
 
 
+def holds_rows(manifest: dict[str, Any]) -> bool:
+    """Whether the folder has instruction rows, and not code."""
+    return "template" in manifest["settings"]
+
+
 def check_tokenizer(prefix: str | os.PathLike[str], tokenizer: Tokenizer) -> None:
     """Refuse a prepared corpus that another tokenizer encoded."""
     folder = Path(prefix).parent

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_fim.corpus.manifest import SPLITS, read_manifest
+from nemo_fim.corpus.manifest import SPLITS, holds_rows, read_manifest
 from nemo_fim.errors import FIMError
 
 RANGES_SUFFIX = ".trained"
@@ -21,7 +21,7 @@ def read_trained_ranges(prefix: str | os.PathLike[str] | None) -> NDArray[Any] |
         return None
     path, split = Path(f"{prefix}{RANGES_SUFFIX}"), Path(prefix).name
     manifest = read_manifest(path.parent) if split in SPLITS else None
-    if not (manifest and "template" in manifest["settings"]):
+    if not (manifest and holds_rows(manifest)):
         return np.fromfile(path, RANGE) if path.is_file() else None
     if not path.is_file() or path.stat().st_size != RANGE.itemsize * manifest["splits"][split]["documents"]:
         raise FIMError(f"{path} is missing or cut off, so the prompts would be trained. Copy the folder again.")

@@ -97,14 +97,16 @@ class GPTFIMDataset(GPTDataset):
 
     def _document_ends(self, idx: int, sample: Sample) -> list[int]:
         """Where each stored sequence but the last ends, after the transform."""
-        excerpts = self._rows.excerpts(idx) if self._rows else self._excerpts(idx)
+        excerpts = self._excerpts(idx)
         return [sample.position_of(end) for end in accumulate(each.stop - each.start for each in excerpts[:-1])]
 
     def _sample(self, idx: int) -> Sample:
         return self._rows.sample(idx) if self._rows else self._transform(self._excerpts(idx), self._length)
 
     def _excerpts(self, idx: int) -> list[Excerpt]:
-        """The window that GPTDataset would read."""
+        """The window that GPTDataset would read, or the rows of a packed sample."""
+        if self._rows:
+            return self._rows.excerpts(idx)
         if self.shuffle_index is None:
             self._map_indices()
         row = self.shuffle_index.item(idx)

@@ -1,6 +1,5 @@
 """Serves a corpus of instruction rows: whole rows in each sample, with loss on their answers."""
 
-import hashlib
 import logging
 from typing import Any
 
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from nemo_fim.corpus.rows import pack
 from nemo_fim.datasets.stored import Sequences
 from nemo_fim.errors import FIMError
+from nemo_fim.fim.draws import shuffler
 from nemo_fim.fim.pieces import Excerpt
 from nemo_fim.fim.sample import Sample
 
@@ -34,7 +34,7 @@ class PackedRows:
             if not len(fitting):
                 raise FIMError(message)
             logger.warning(message)
-        dice = np.random.RandomState(np.frombuffer(hashlib.sha256(key.encode()).digest(), "<u4"))
+        dice = shuffler(key)
         epochs = (samples or 0) * room // int(lengths[fitting].sum(dtype=np.int64)) + 1
         self.order = np.concatenate([dice.permutation(fitting) for _ in range(epochs)])
         self.firsts = pack(lengths[self.order], room)

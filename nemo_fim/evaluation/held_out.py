@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from nemo_fim.corpus.indexed import IndexedCorpus
-from nemo_fim.corpus.manifest import read_manifest
+from nemo_fim.corpus.manifest import holds_rows, read_manifest
 from nemo_fim.datasets.nodes import NodeParser
 from nemo_fim.errors import FIMError
 from nemo_fim.evaluation.tasks import Infill
@@ -32,7 +32,7 @@ def cut_tasks(folder: Path, spans: str, count: int, seed: int) -> list[Infill]:
     manifest = read_manifest(folder)
     if manifest is None or not manifest["splits"]["valid"]["documents"]:
         raise FIMError(f"{folder} is not a prepared folder with a validation split. Run `nemo-fim prepare`.")
-    if "template" in manifest["settings"]:
+    if holds_rows(manifest):
         raise FIMError(f"{folder} holds instruction rows, which have no middles. Give --tasks a folder of code.")
     tokenizer, prefix = load_tokenizer(folder / "tokenizer"), str(folder / "valid")
     block = fim_block(tokenizer, manifest["settings"]["format"])

@@ -4,10 +4,17 @@ import struct
 from hashlib import blake2s, sha256
 from typing import NamedTuple
 
+import numpy as np
+
 _pack_place = struct.Struct("<4q").pack
 _unpack_word, _unpack_words = struct.Struct("<I").unpack_from, struct.Struct("<5I").unpack_from
 _SCALE = 2.0**-32
 _DOCUMENT, _FILE, _CUTS = range(3)
+
+
+def shuffler(key: str) -> np.random.RandomState:
+    """NumPy promises that this older generator gives the same numbers in every release."""
+    return np.random.RandomState(np.frombuffer(sha256(key.encode()).digest(), "<u4"))
 
 
 class CutDraws(NamedTuple):

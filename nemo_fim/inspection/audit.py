@@ -57,14 +57,13 @@ class Audit:
     def _read(self, index: int, item: dict[str, Any]) -> tuple[int, Served, list[int], list[str]]:
         member, own_index = locate(self._ours, index)
         dataset, checker = self._members[member], self._checkers[member]
-        has_extra_token = dataset.config.add_extra_token_to_sequence
+        excerpts, has_extra_token = dataset._excerpts(own_index), dataset.config.add_extra_token_to_sequence
         if dataset._rows:
-            excerpts = dataset._rows.excerpts(own_index)
             served, findings = read_rows(item, excerpts, dataset._rows.ranges, has_extra_token)
         else:
             record = dataset._sample(own_index).examples if self._audited is self._ours else None
             served = read_sample(item, checker.transform, record, has_extra_token)
-            findings = checker.check(served, excerpts := dataset._excerpts(own_index))
+            findings = checker.check(served, excerpts)
         for breach in findings.breaches:
             self._breaches[breach].append(index)
         self._chances += [(member, chance) for chance in findings.chances]

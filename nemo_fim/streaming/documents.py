@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from nemo_fim.corpus.catalog import catalog_entry, has_catalog
 from nemo_fim.corpus.indexed import IndexedCorpus
+from nemo_fim.corpus.manifest import holds_rows
 from nemo_fim.corpus.preparing.encoding import Cleaned, FileEncoder, chance
 from nemo_fim.corpus.preparing.grouping import REPOSITORY_DOCUMENT_TOKENS
 from nemo_fim.corpus.sources.planning import plan_source
@@ -87,7 +88,7 @@ class SourceDocuments:
 
 class PreparedDocuments:
     def __init__(self, folder: Path, split: str, manifest: dict[str, Any], needs_languages: bool) -> None:
-        if "template" in manifest["settings"]:
+        if holds_rows(manifest):
             raise FIMError(f"{folder} holds instruction rows. Read their source file with InstructionDataset.")
         if not manifest["splits"][split]["documents"]:
             raise FIMError(f"{folder} has no {split} split. Prepare it with --valid-fraction.")

@@ -3,7 +3,6 @@
 A round depends on its cursor alone. So a resume makes one round again, however far the stream has come.
 """
 
-import hashlib
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_fim.datasets.nodes import NodeParser
-from nemo_fim.fim.draws import Draws
+from nemo_fim.fim.draws import Draws, shuffler
 from nemo_fim.fim.pieces import Excerpt
 from nemo_fim.fim.sample import Sample
 from nemo_fim.fim.settings import Settings
@@ -120,8 +119,7 @@ class RoundMaker:
     def _order(self, count: int, *place: Any) -> list[int]:
         if not self.shuffle:
             return list(range(count))
-        key = hashlib.sha256(repr((*self.key, *place)).encode()).digest()
-        return np.random.RandomState(np.frombuffer(key, "<u4")).permutation(count).tolist()
+        return shuffler(repr((*self.key, *place))).permutation(count).tolist()
 
 
 def _plain(documents: Sequence[Document], length: int) -> list[Sample]:
