@@ -79,7 +79,7 @@ def train(folder: Path, kind: str, seed: int, steps: int) -> torch.nn.Module:
 @torch.no_grad()
 def measure(model: torch.nn.Module, folder: Path, held_out: list[str]) -> tuple[float, ...]:
     """On whole PSM examples that neither class made, with the same cuts for every model."""
-    tokenizer, dice = load_tokenizer(folder), random.Random(0)
+    tokenizer, rng = load_tokenizer(folder), random.Random(0)
 
     def losses(ids: list[int]) -> list[float]:
         tensor = torch.tensor(ids)
@@ -89,7 +89,7 @@ def measure(model: torch.nn.Module, folder: Path, held_out: list[str]) -> tuple[
 
     middles, ends, stops, plain = [], [], [], []
     for text in held_out:
-        start, stop = sorted(dice.randint(0, len(text)) for _ in range(2))
+        start, stop = sorted(rng.randint(0, len(text)) for _ in range(2))
         prompt, middle = build_prompt(tokenizer, text[:start], text[stop:]), tokenizer.tokenize(text[start:stop])
         *on_middle, on_end = losses([*prompt.ids, *middle, tokenizer.eod])[len(prompt.ids) - 1 :]
         middles += on_middle

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from nemo_fim.datasets.gpt import GPTFIMDataset
     from nemo_fim.datasets.instructions import InstructionDataset, PaddingCollator, PipelineCollator
     from nemo_fim.datasets.mock import MockGPTFIMDataset
-    from nemo_fim.fim.prompt import build_prompt
+    from nemo_fim.formats.prompt import build_prompt
     from nemo_fim.streaming.pytorch import FIMStream
     from nemo_fim.streaming.stream import NumpyFIMStream
     from nemo_fim.tokenizer.loading import load_tokenizer
@@ -31,7 +31,7 @@ __all__ = [
 ]
 
 # Hydra imports this package in every program of the environment, so names load on first use.
-_HOMES = {
+_LAZY_IMPORTS = {
     "FIMStream": "streaming.pytorch",
     "GPTFIMDataset": "datasets.gpt",
     "GPTFIMDatasetConfig": "datasets.config",
@@ -40,12 +40,12 @@ _HOMES = {
     "NumpyFIMStream": "streaming.stream",
     "PaddingCollator": "datasets.instructions",
     "PipelineCollator": "datasets.instructions",
-    "build_prompt": "fim.prompt",
+    "build_prompt": "formats.prompt",
     "load_tokenizer": "tokenizer.loading",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY_IMPORTS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_LAZY_IMPORTS[name]}"), name)

@@ -2,7 +2,9 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 USER_ERROR_STATUS = 2
@@ -14,6 +16,21 @@ class FIMError(ValueError):
 
 class WrongTokenizer(FIMError):
     """A corpus was not made with the tokenizer that is to read it."""
+
+
+def report_error(error: FIMError) -> int:
+    """Print the message with no traceback, and return the exit status."""
+    print(f"nemo-fim: error: {error}", file=sys.stderr, flush=True)
+    return USER_ERROR_STATUS
+
+
+@contextmanager
+def stopping_on_user_error() -> Iterator[None]:
+    """SystemExit is the one exception that Hydra and Lightning let through without a traceback."""
+    try:
+        yield
+    except FIMError as error:
+        raise SystemExit(report_error(error)) from None
 
 
 def nearest(word: object, choices: Iterable[str], cutoff: float = 0.6) -> str:

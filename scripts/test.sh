@@ -5,6 +5,6 @@ cd "$(dirname "$0")/.."
 scripts/setup.sh
 if [[ ${1:-} == --quick ]]; then
   shift
-  set -- -m 'not (slow or hub or gpu or nemo_checkout or browser or humaneval)' "$@"
+  set -- -m 'not (slow or hub or gpu or nemo_checkout or browser or humaneval or real_tokenizers or llama_cpp or last_release)' "$@"
 fi
 exec .venv/bin/python -m pytest -q --numprocesses 2 --dist loadfile "$@"

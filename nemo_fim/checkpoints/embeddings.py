@@ -18,8 +18,8 @@ def extended(table: torch.Tensor, rows: int, added: Sequence[int]) -> torch.Tens
     mean = sum(block.sum(0, dtype=torch.float32) for block in known.split(_SAMPLED_ROWS)) / len(known)
     result = table.new_empty(rows, table.shape[1])
     result[: len(table)], result[len(table) :] = table, mean
-    dice = torch.Generator().manual_seed(0)
-    sampled = known[torch.randint(len(known), (_SAMPLED_ROWS,), generator=dice)].float() - mean
-    mixes = torch.randn(len(added), _SAMPLED_ROWS, generator=dice).to(table.device)
+    rng = torch.Generator().manual_seed(0)
+    sampled = known[torch.randint(len(known), (_SAMPLED_ROWS,), generator=rng)].float() - mean
+    mixes = torch.randn(len(added), _SAMPLED_ROWS, generator=rng).to(table.device)
     result[list(added)] = (mean + _SPREAD * mixes @ sampled / _SAMPLED_ROWS**0.5).to(table.dtype)
     return result

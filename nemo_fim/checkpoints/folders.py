@@ -2,8 +2,6 @@
 
 import os
 import re
-import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from nemo_fim.errors import FIMError
+from nemo_fim.files.atomic import written_whole
 
 CONFIG_FILE, WEIGHTS_FOLDER = "model_config.yaml", "model_weights"
 """The names inside a .nemo file. NeMo restores from a folder of them too."""
@@ -58,13 +57,9 @@ def check_unused(out: Path) -> None:
 def staged(out: Path) -> Iterator[Path]:
     """A folder to fill, which then takes the place of `out`."""
     check_unused(out)
-    target = Path(os.path.realpath(out))
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        partial.mkdir(parents=True)
-        yield partial
-        partial.rename(target)
+        with written_whole(Path(os.path.realpath(out))) as partial:
+            partial.mkdir(parents=True)
+            yield partial
     except OSError as error:
         raise FIMError(f"{out} could not be written: {error}. Make room, or choose another --out.") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

@@ -16,7 +16,7 @@ from nemo_fim.checkpoints.links import EMBEDDING, OUTPUT, Link, links
 from nemo_fim.checkpoints.published import PublishedWeights, from_pretrained
 from nemo_fim.checkpoints.sharded import write_weights
 from nemo_fim.errors import FIMError
-from nemo_fim.fim.families import default_format, with_format
+from nemo_fim.formats.resolver import default_format, with_format
 from nemo_fim.progress import progress
 from nemo_fim.tokenizer.loading import load_tokenizer
 from nemo_fim.tokenizer.saving import save_tokenizer, with_special_tokens

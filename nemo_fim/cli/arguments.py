@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from nemo_fim.corpus.cleaning.filters import OPTIONAL_REASONS
-from nemo_fim.corpus.sources.decoding import decode
 from nemo_fim.corpus.sources.records import LARGEST_FILE, SourceOptions
 from nemo_fim.errors import FIMError
+from nemo_fim.files.decoding import decode
 
 
 def within(kind: type, lowest: float, highest: float = float("inf")) -> Callable[[str], Any]:

@@ -7,8 +7,8 @@ from typing import Any
 
 from nemo_fim.cli.arguments import default_workers, within
 from nemo_fim.errors import FIMError
-from nemo_fim.fim.formats import FORMATS
-from nemo_fim.fim.settings import SPAN_KINDS
+from nemo_fim.formats.presets import FORMATS
+from nemo_fim.formats.settings import SPAN_KINDS
 
 _HELD_OUT_TASKS = 500
 
@@ -65,8 +65,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(given: argparse.Namespace) -> dict[str, Any]:
-    from nemo_fim.corpus.sources.tables import is_table
     from nemo_fim.evaluation import scores
+    from nemo_fim.files.tables import is_table
 
     try:
         tasks = _tasks(given)

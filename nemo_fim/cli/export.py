@@ -23,7 +23,7 @@ def run(given: argparse.Namespace) -> dict[str, Any]:
     check_unused(given.out)
     if Path(given.checkpoint, ADAPTER_FILE).is_file():
         require("peft", "lora", "An adapter")
-        from nemo_fim.checkpoints.opening import save_merged
+        from nemo_fim.checkpoints.loading import save_merged
 
         model = save_merged(given.checkpoint, given.tokenizer, given.out)
         return _report(given.checkpoint, model.config, model.num_parameters(), given.out)

@@ -7,7 +7,7 @@ from typing import Any
 
 from nemo_fim.cli.train import finetune_line
 from nemo_fim.errors import require
-from nemo_fim.fim.formats import FORMATS
+from nemo_fim.formats.presets import FORMATS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,7 +14,7 @@ from nemo_fim.cli.arguments import (
     within,
 )
 from nemo_fim.errors import require
-from nemo_fim.fim.formats import FORMATS
+from nemo_fim.formats.presets import FORMATS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ import sys
 from contextlib import redirect_stdout
 
 from nemo_fim.cli import demo, eval, export, import_, inspect, lora, plan, prepare, train
-from nemo_fim.errors import USER_ERROR_STATUS, FIMError
+from nemo_fim.errors import FIMError, report_error
 from nemo_fim.version import __version__
 
 _REPORTING_COMMANDS = {
@@ -38,8 +38,7 @@ def main(arguments: list[str] | None = None) -> int:
         with redirect_stdout(sys.stderr):  # libraries print too, and --json promises one object and nothing else
             report = command.run(options)
     except FIMError as error:
-        print(f"nemo-fim: error: {error}", file=sys.stderr)
-        return USER_ERROR_STATUS
+        return report_error(error)
     except KeyboardInterrupt:
         print("nemo-fim: interrupted.", file=sys.stderr)
         return _INTERRUPTED_STATUS

@@ -19,7 +19,7 @@ from nemo_fim.cli.train import finetune_line, path_override, train_line
 from nemo_fim.corpus.preparing.options import PrepareOptions
 from nemo_fim.corpus.sources.records import SourceOptions
 from nemo_fim.errors import FIMError
-from nemo_fim.fim.formats import FORMATS
+from nemo_fim.formats.presets import FORMATS
 
 _ONLY_FOR_CODE = ("include", "near_duplicates", "decontaminate", "valid_path", "scheduler", "shard", "merge")
 _CHANGES = {

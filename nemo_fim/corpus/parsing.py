@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from nemo_fim.errors import require
-from nemo_fim.fim.settings import LANGUAGES
 from nemo_fim.fim.syntax import Nodes
+from nemo_fim.formats.settings import LANGUAGES
 
 LARGEST_PARSED = 1 << 20
 """In bytes. A limit on size, unlike one on time, gives the same answer on every rank."""

@@ -9,8 +9,8 @@ from typing import Any
 from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
 
 from nemo_fim.errors import FIMError, nearest
-from nemo_fim.fim.settings import Settings, parse_settings
-from nemo_fim.fim.vocabulary import Vocabulary, bind
+from nemo_fim.formats.settings import Settings, parse_settings
+from nemo_fim.formats.vocabulary import Vocabulary, bind
 from nemo_fim.tokenizer.adapter import Tokenizer
 from nemo_fim.tokenizer.wrappers import adapt
 

@@ -15,11 +15,8 @@ from numpy.typing import NDArray
 
 from nemo_fim.corpus.indexed import IndexedCorpus
 from nemo_fim.corpus.manifest import check_tokenizer
-from nemo_fim.corpus.rows import read_trained_ranges
+from nemo_fim.corpus.trained_ranges import read_trained_ranges
 from nemo_fim.datasets.config import GPTFIMDatasetConfig
-from nemo_fim.datasets.nodes import NodeParser, open_nodes
-from nemo_fim.datasets.packed import PackedRows
-from nemo_fim.datasets.stored import Sequences
 from nemo_fim.datasets.tensors import TensorMaker
 from nemo_fim.errors import FIMError
 from nemo_fim.fim.draws import Draws
@@ -27,6 +24,9 @@ from nemo_fim.fim.pieces import Excerpt
 from nemo_fim.fim.sample import Sample
 from nemo_fim.fim.syntax import NodeSource
 from nemo_fim.fim.transform import Transform
+from nemo_fim.sampling.packed_rows import PackedRows
+from nemo_fim.sampling.sequences import Sequences
+from nemo_fim.sampling.syntax_nodes import NodeParser, open_nodes
 
 _INDICES = ("document_index", "sample_index", "shuffle_index")
 _ABSURD_EPOCHS, _LARGE_INDEX = 1000, 1 << 27

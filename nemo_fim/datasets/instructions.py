@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from nemo_fim.corpus.sources.rows import checked_rows
+from nemo_fim.corpus.instructions.encoding import EncodedRow, RowEncoder, parse_row
+from nemo_fim.corpus.sources.table_shards import checked_rows
 from nemo_fim.errors import FIMError
 from nemo_fim.fim.sample import IGNORED
-from nemo_fim.instructions.rows import EncodedRow, RowEncoder, parse_row
 from nemo_fim.tokenizer.loading import as_tokenizer
 
 logger = logging.getLogger(__name__)

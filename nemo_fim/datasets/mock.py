@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from nemo_fim.datasets.config import GPTFIMDatasetConfig
 from nemo_fim.datasets.gpt import GPTFIMDataset
 from nemo_fim.errors import FIMError
-from nemo_fim.fim.vocabulary import Vocabulary
+from nemo_fim.formats.vocabulary import Vocabulary
 
 _DOCUMENTS = 30_000
 _DISTINCT_DOCUMENTS = 251
@@ -54,30 +54,30 @@ class GeneratedCode:
 
 
 def _document(number: int, vocabulary: Vocabulary) -> NDArray[np.int64]:
-    dice = iter(hashlib.shake_128(str(number).encode()).digest(1024))
+    rng = iter(hashlib.shake_128(str(number).encode()).digest(1024))
     codec, separator = vocabulary.codec, vocabulary.separator
     if separator is None:
-        text = _source_file(dice)
+        text = _source_file(rng)
         ids = codec.encode_unchecked(codec.dummy_space(text.encode(), False).decode() + text)
     else:
         ids = []
-        for _ in range(1 + next(dice) % 3):
-            path = f"{_pick(_NAMES, dice)}.py\n" if separator in vocabulary.path_separators else ""
-            ids += [separator, *codec.encode_unchecked(path + _source_file(dice))]
+        for _ in range(1 + next(rng) % 3):
+            path = f"{_pick(_NAMES, rng)}.py\n" if separator in vocabulary.path_separators else ""
+            ids += [separator, *codec.encode_unchecked(path + _source_file(rng))]
     return np.array([*ids, vocabulary.eod], dtype=np.int64)
 
 
-def _source_file(dice: Iterator[int]) -> str:
+def _source_file(rng: Iterator[int]) -> str:
     def words() -> dict[str, object]:
-        return {"a": _pick(_NAMES, dice), "b": _pick(_NAMES, dice), "verb": _pick(_VERBS, dice), "n": next(dice)}
+        return {"a": _pick(_NAMES, rng), "b": _pick(_NAMES, rng), "verb": _pick(_VERBS, rng), "n": next(rng)}
 
     lines = []
-    for _ in range(1 + next(dice) % 4):
+    for _ in range(1 + next(rng) % 4):
         lines.append("def {verb}_{a}({a}, {verb}={n}):\n".format(**words()))
-        lines += [_pick(_STATEMENTS, dice).format(**words()) for _ in range(1 + next(dice) % 6)]
+        lines += [_pick(_STATEMENTS, rng).format(**words()) for _ in range(1 + next(rng) % 6)]
         lines.append("    return {a}\n\n\n".format(**words()))
     return "".join(lines).rstrip() + "\n"
 
 
-def _pick(choices: tuple[str, ...], dice: Iterator[int]) -> str:
-    return choices[next(dice) % len(choices)]
+def _pick(choices: tuple[str, ...], rng: Iterator[int]) -> str:
+    return choices[next(rng) % len(choices)]

@@ -7,13 +7,13 @@ import urllib.request
 from collections.abc import Sequence
 from typing import Any
 
-from nemo_fim.corpus.sources.network import retried, shown
 from nemo_fim.errors import FIMError
 from nemo_fim.evaluation.answers import Answer, Generation, until_stop
 from nemo_fim.evaluation.tasks import Choice, Infill
-from nemo_fim.fim.families import fim_block
-from nemo_fim.fim.formats import FORMATS, required_tokens
-from nemo_fim.fim.prompt import build_prompt
+from nemo_fim.files.network import redacted, retried
+from nemo_fim.formats.presets import FORMATS, required_tokens
+from nemo_fim.formats.prompt import build_prompt
+from nemo_fim.formats.resolver import resolve
 from nemo_fim.tokenizer.loading import BUILT_IN, load_tokenizer
 from nemo_fim.tokenizer.saving import with_special_tokens
 
@@ -43,7 +43,7 @@ class Endpoint:
 
     def complete(self, tasks: Sequence[Infill]) -> list[Answer]:
         generation = self._generation
-        block = self._block or fim_block(self._tokenizer, generation.format)
+        block = self._block or resolve(generation.format, self._tokenizer)
         prompts = [
             build_prompt(self._tokenizer, task.prompt, task.suffix, fim=block, layout=generation.layout)
             for task in tasks
@@ -68,7 +68,8 @@ class Endpoint:
             own = [score for offset, score in pairs if len(task.ctx.rstrip()) <= offset - shift < len(text)]
             if not own or None in own:
                 raise FIMError(
-                    f"{shown(self._url)} gave no log probabilities for the prompt. HellaSwag needs echo and logprobs."
+                    f"{redacted(self._url)} gave no log probabilities for the prompt. "
+                    "HellaSwag needs echo and logprobs."
                 )
             scores.append(sum(own))
         remaining = iter(scores)
@@ -92,7 +93,7 @@ class Endpoint:
                     raise
                 advice = "Set OPENAI_API_KEY." if error.code in (401, 403) else "Check the address and --served-name."
                 said = "" if error.code in (401, 403) else f" {error.read(300).decode(errors='replace')!r}"
-                raise FIMError(f"{shown(self._url)} answered HTTP {error.code}{said}. {advice}") from None
+                raise FIMError(f"{redacted(self._url)} answered HTTP {error.code}{said}. {advice}") from None
 
         content = retried(self._url, _RETRIES, send)
         try:
@@ -102,6 +103,6 @@ class Endpoint:
         except (ValueError, KeyError, TypeError, AttributeError):
             pass
         raise FIMError(
-            f"{shown(self._url)} did not answer with one choice for each of {len(prompts)} prompts: {content[:200]!r}. "
-            "If it takes one prompt at a time, set --batch-size 1."
+            f"{redacted(self._url)} did not answer with one choice for each of {len(prompts)} prompts: "
+            f"{content[:200]!r}. If it takes one prompt at a time, set --batch-size 1."
         )

@@ -2,23 +2,21 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from nemo_fim.corpus.indexed import IndexedCorpus
 from nemo_fim.corpus.manifest import holds_rows, read_manifest
-from nemo_fim.datasets.nodes import NodeParser
 from nemo_fim.errors import FIMError
 from nemo_fim.evaluation.tasks import Infill
 from nemo_fim.fim.draws import Draws
-from nemo_fim.fim.families import fim_block
-from nemo_fim.fim.opening import OpeningReader
+from nemo_fim.fim.file_start import OpeningReader
 from nemo_fim.fim.pieces import Divider, Excerpt
-from nemo_fim.fim.settings import parse_settings
 from nemo_fim.fim.transform import Transform
-from nemo_fim.fim.vocabulary import bind
+from nemo_fim.formats.resolver import resolve
+from nemo_fim.formats.vocabulary import bind
+from nemo_fim.sampling.syntax_nodes import NodeParser
 from nemo_fim.tokenizer.loading import load_tokenizer
 
 _CONTEXT_TOKENS = 768
@@ -35,10 +33,8 @@ def cut_tasks(folder: Path, spans: str, count: int, seed: int) -> list[Infill]:
     if holds_rows(manifest):
         raise FIMError(f"{folder} holds instruction rows, which have no middles. Give --tasks a folder of code.")
     tokenizer, prefix = load_tokenizer(folder / "tokenizer"), str(folder / "valid")
-    block = fim_block(tokenizer, manifest["settings"]["format"])
-    settings = replace(
-        parse_settings(block), rate=1, fragment_rate=1, spans=((spans, 1),), max_middle_chars=_LONGEST_MIDDLE
-    )
+    every_file = {"rate": 1, "fragment_rate": 1, "spans": spans, "max_middle_chars": _LONGEST_MIDDLE}
+    settings = resolve(manifest["settings"]["format"], tokenizer, **every_file)
     vocabulary = bind(settings, tokenizer)
     nodes = NodeParser(vocabulary, None, prefix) if spans == "syntax" else None
     transform = Transform(settings, vocabulary, Draws(seed, "eval"), nodes)
@@ -61,18 +57,16 @@ def cut_tasks(folder: Path, spans: str, count: int, seed: int) -> list[Infill]:
     return [Infill(f"valid/{sequence}/{number}", *texts) for number, (texts, sequence) in enumerate(found.items())]
 
 
-def _excerpts(
-    corpus: IndexedCorpus, transform: Transform, dice: np.random.RandomState, tries: int
-) -> Iterator[Excerpt]:
+def _excerpts(corpus: IndexedCorpus, transform: Transform, rng: np.random.RandomState, tries: int) -> Iterator[Excerpt]:
     """A stretch of one file's code from each document in turn, without its header."""
     divider, openings = Divider(transform.vocabulary), OpeningReader(transform.vocabulary, transform.settings.no_prefix)
-    passes = (dice.permutation(len(corpus)).tolist() for _ in itertools.count())
+    passes = (rng.permutation(len(corpus)).tolist() for _ in itertools.count())
     for place, sequence in enumerate(itertools.islice(itertools.chain.from_iterable(passes), tries)):
         ids = corpus[sequence]
         pieces = divider.divide(ids.astype(np.int64), [Excerpt(ids, 0, len(ids), place, sequence)])
         files = [(piece, opening) for piece in pieces if piece.start < piece.stop and (opening := openings.read(piece))]
         if files:
-            piece, opening = files[dice.randint(len(files))]
+            piece, opening = files[rng.randint(len(files))]
             first = piece.start + opening.code[0]
-            start = first + dice.randint(max(piece.stop - first - _CONTEXT_TOKENS, 0) + 1)
+            start = first + rng.randint(max(piece.stop - first - _CONTEXT_TOKENS, 0) + 1)
             yield Excerpt(ids, start, min(start + _CONTEXT_TOKENS, piece.stop + 1), place, sequence)

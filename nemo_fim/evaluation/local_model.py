@@ -7,8 +7,8 @@ from typing import Any
 from nemo_fim.errors import FIMError, require
 from nemo_fim.evaluation.answers import Answer, Generation
 from nemo_fim.evaluation.tasks import Choice, Infill
-from nemo_fim.fim.families import fim_block
-from nemo_fim.fim.prompt import Prompt, build_prompt
+from nemo_fim.formats.prompt import Prompt, build_prompt
+from nemo_fim.formats.resolver import resolve
 
 
 class LocalModel:
@@ -17,7 +17,7 @@ class LocalModel:
     def __init__(self, name: str, generation: Generation) -> None:
         self._name, self._generation = name, generation
         self._torch, self._transformers = (require(module, "lora", "--model") for module in ("torch", "transformers"))
-        from nemo_fim.checkpoints.opening import open_model
+        from nemo_fim.checkpoints.loading import open_model
 
         opened = open_model(name, generation.tokenizer)
         self._tokenizer, self._load, self._format = opened.tokenizer, opened.load, generation.format or opened.format
@@ -69,7 +69,7 @@ class LocalModel:
     def _prompt(self, task: Infill) -> tuple[Prompt, bool]:
         """Too long a task loses the start of its prefix and the end of its suffix."""
         room, prefix, suffix = self._context - self._generation.max_new_tokens, task.prompt, task.suffix
-        block = fim_block(self._tokenizer, self._format)
+        block = resolve(self._format, self._tokenizer)
         while (
             len(
                 (prompt := build_prompt(self._tokenizer, prefix, suffix, fim=block, layout=self._generation.layout)).ids

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from nemo_fim.corpus.sources.rows import checked_rows
+from nemo_fim.corpus.sources.table_shards import checked_rows
 from nemo_fim.errors import FIMError
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_fim.fim.vocabulary import Vocabulary
+from nemo_fim.formats.vocabulary import Vocabulary
 
 _FIRST_SCAN = 4096
 

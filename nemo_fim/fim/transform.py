@@ -7,15 +7,15 @@ import numpy as np
 
 from nemo_fim.errors import FIMError
 from nemo_fim.fim.draws import CutDraws, Draws
-from nemo_fim.fim.opening import Opening, OpeningReader
+from nemo_fim.fim.file_start import Opening, OpeningReader
 from nemo_fim.fim.pieces import Divider, Excerpt, Piece
 from nemo_fim.fim.rulers import Position, Window
 from nemo_fim.fim.sample import Example, Sample
-from nemo_fim.fim.settings import Settings
 from nemo_fim.fim.spans import Region, Span, character_span, cursor_span, line_span
 from nemo_fim.fim.splice import LossyText, Run, splice
 from nemo_fim.fim.syntax import NodeSource, syntax_span
-from nemo_fim.fim.vocabulary import Vocabulary
+from nemo_fim.formats.settings import Settings
+from nemo_fim.formats.vocabulary import Vocabulary
 
 
 class Transform:

@@ -9,7 +9,7 @@ from megatron.core.datasets.utils import get_blend_from_list
 
 from nemo_fim.datasets.building import build_splits
 from nemo_fim.datasets.config import GPTFIMDatasetConfig
-from nemo_fim.fim.settings import parse_settings
+from nemo_fim.formats.settings import parse_settings
 
 __all__ = ["FIMDatasetProvider"]
 

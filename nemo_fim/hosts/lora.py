@@ -1,4 +1,4 @@
-"""LoRA fine-tuning with FIMStream, transformers' Trainer and PEFT. Copy it as the start of a trainer of your own."""
+"""LoRA fine-tuning with FIMStream, transformers' Trainer and PEFT."""
 
 import json
 import logging
@@ -14,7 +14,8 @@ import transformers
 from nemo_fim import FIMError, FIMStream, InstructionDataset, PaddingCollator, load_tokenizer
 from nemo_fim.checkpoints.adapters import add_rows, load_base
 from nemo_fim.checkpoints.folders import ADAPTER_FILE
-from nemo_fim.fim.families import default_format, fim_block, with_format
+from nemo_fim.files.atomic import written_whole
+from nemo_fim.formats.resolver import default_format, resolve, with_format
 from nemo_fim.tokenizer.saving import save_tokenizer, with_special_tokens
 
 logger = logging.getLogger(__name__)
@@ -45,8 +46,8 @@ class Mixture(torch.utils.data.IterableDataset):
 class StreamTrainer(transformers.Trainer):
     def get_train_dataloader(self) -> torch.utils.data.DataLoader:
         """Not through accelerate, which would share the stream among the ranks a second time."""
-        size, dice = self.args.per_device_train_batch_size, torch.Generator()  # torch's own is left to dropout
-        return torch.utils.data.DataLoader(self.train_dataset, size, collate_fn=self.data_collator, generator=dice)
+        size, rng = self.args.per_device_train_batch_size, torch.Generator()  # torch's own is left to dropout
+        return torch.utils.data.DataLoader(self.train_dataset, size, collate_fn=self.data_collator, generator=rng)
 
 
 class SaveDataPosition(transformers.TrainerCallback):
@@ -56,8 +57,8 @@ class SaveDataPosition(transformers.TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         path = Path(args.output_dir, f"checkpoint-{state.global_step}", f"stream-{self.data.rank}.json")
         position = {"code": self.data.code.state_dict(), "served": self.data.served}
-        path.with_suffix(".partial").write_text(json.dumps(position))
-        path.with_suffix(".partial").replace(path)
+        with written_whole(path) as partial:
+            partial.write_text(json.dumps(position))
 
 
 def fine_tune(given: Namespace) -> dict[str, Any]:
@@ -92,7 +93,7 @@ def fine_tune(given: Namespace) -> dict[str, Any]:
     format = given.format or default_format(original)
     tokenizer, added = with_format(original, format)
     tokenizer, requested = with_special_tokens(tokenizer, given.add_token)
-    fim = fim_block(tokenizer, format) | {"rate": given.rate}
+    fim = resolve(format, tokenizer, rate=given.rate)
     reading = {"tokenizer": tokenizer, "sequence_length": given.sequence_length, **given.source_options}
     code = FIMStream(given.sources, fim=fim, seed=given.seed, epochs=None, **reading)
     rows = None
@@ -121,7 +122,7 @@ def fine_tune(given: Namespace) -> dict[str, Any]:
     )
     model = peft.get_peft_model(model, config)
 
-    middles = fim | {"rate": 1, "fragment_rate": 1, "loss": "middle"}
+    middles = resolve(format, tokenizer, rate=1, fragment_rate=1, loss="middle")
     held_out = _held_out(given, reading | {"fim": middles}) if data.rank == 0 else []
     before = _loss(model, held_out)
     collator, saver = PaddingCollator(tokenizer.eod), SaveDataPosition(data)

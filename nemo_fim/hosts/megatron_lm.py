@@ -8,8 +8,8 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from nemo_fim.errors import USER_ERROR_STATUS, FIMError
-from nemo_fim.fim.settings import TOKEN_KEYS, parse_settings
+from nemo_fim.errors import FIMError, stopping_on_user_error
+from nemo_fim.formats.settings import TOKEN_KEYS, parse_settings
 
 _THEIR_KEYS = ("rate", "spm_rate", "split_sample", "fragment_rate", "no_prefix")
 _OUR_KEYS = {
@@ -23,15 +23,8 @@ _OUR_KEYS = {
 _OTHER_DATASETS = ("sft", "use_varlen_dataset", "sequence_packing_scheduler", "dynamic_context_parallel")
 
 
+@stopping_on_user_error()
 def main() -> None:
-    try:
-        _pretrain()
-    except FIMError as error:
-        print(f"nemo-fim: error: {error}", file=sys.stderr, flush=True)
-        raise SystemExit(USER_ERROR_STATUS) from None
-
-
-def _pretrain() -> None:
     try:
         from megatron.core.enums import ModelType
         from megatron.training import argument_utils, arguments, global_vars, training

@@ -6,7 +6,7 @@ from nemo.collections.llm.gpt.data.pre_training import PreTrainingDataModule
 
 from nemo_fim.datasets.config import GPTFIMDatasetConfig, with_fim
 from nemo_fim.datasets.gpt import GPTFIMDataset
-from nemo_fim.fim.settings import parse_settings
+from nemo_fim.formats.settings import parse_settings
 
 __all__ = ["FIMPreTrainingDataModule"]
 

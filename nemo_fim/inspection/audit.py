@@ -10,7 +10,7 @@ from nemo_fim.datasets.blends import leaves, locate
 from nemo_fim.inspection import rates
 from nemo_fim.inspection.checks import BREACHES, Chance, Checker
 from nemo_fim.inspection.reading import Served, read_sample
-from nemo_fim.inspection.rows import read_rows
+from nemo_fim.inspection.row_checks import read_rows
 from nemo_fim.inspection.views import source_names, view
 from nemo_fim.progress import progress
 

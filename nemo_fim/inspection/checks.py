@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_fim.fim.opening import Opening, OpeningReader
+from nemo_fim.fim.file_start import Opening, OpeningReader
 from nemo_fim.fim.pieces import Divider, Excerpt, Piece
 from nemo_fim.fim.transform import Transform
 from nemo_fim.inspection.reading import JOINED, Segment, Served

@@ -16,7 +16,7 @@ from nemo_fim.corpus.preparing.encoding import Cleaned, FileEncoder, chance
 from nemo_fim.corpus.preparing.grouping import REPOSITORY_DOCUMENT_TOKENS
 from nemo_fim.corpus.sources.planning import plan_source
 from nemo_fim.corpus.sources.records import Record
-from nemo_fim.corpus.sources.rows import SHARD_BYTES
+from nemo_fim.corpus.sources.table_shards import SHARD_BYTES
 from nemo_fim.errors import FIMError
 
 _BYTES_PER_TOKEN = 4

@@ -57,7 +57,7 @@ class Peers:
             self._others.clear()
 
     def has_more_than(self, samples: int) -> bool:
-        """Waits until another reader is known to, or until all have ended."""
+        """Block until a peer reports more samples, or all peers finish."""
         began = time.monotonic()
         while self._most <= samples and self._others:
             for rank in sorted(self._others):

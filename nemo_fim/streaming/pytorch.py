@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_fim.streaming.peers import Peers, StoreAddress, store_address
-from nemo_fim.streaming.stream import NumpyFIMStream, Position, Seat
+from nemo_fim.streaming.stream import NumpyFIMStream, Position, ReaderId
 
 
 class FIMStream(NumpyFIMStream, torch.utils.data.IterableDataset):
@@ -26,17 +26,19 @@ class FIMStream(NumpyFIMStream, torch.utils.data.IterableDataset):
             return dist.get_rank(), dist.get_world_size(), store_address()
         return (torch.utils.data.get_worker_info() and self._inherited) or (0, 1, None)
 
-    def _seat(self) -> Seat:
+    def _reader_id(self) -> ReaderId:
         worker = torch.utils.data.get_worker_info()
-        return Seat(*self._ranks or self._job()[:2], *((worker.id, worker.num_workers) if worker else ()))
+        return ReaderId(*self._ranks or self._job()[:2], *((worker.id, worker.num_workers) if worker else ()))
 
-    def _items(self, seat: Seat, position: Position) -> Iterator[dict[str, Any]]:
+    def _items(self, reader_id: ReaderId, position: Position) -> Iterator[dict[str, Any]]:
         _rank, processes, address = self._job()
         peers = None
-        if address and 1 < seat.world_size <= processes and self._epochs is not None:
-            facts = (self._identity, position.first_epoch, self._epochs, self._max_samples, seat[1:])
-            peers = Peers(address, hashlib.sha256(ascii(facts).encode()).hexdigest(), seat.rank, seat.world_size)
-        for sample in self._samples(seat, position, peers and peers.announce):
+        if address and 1 < reader_id.world_size <= processes and self._epochs is not None:
+            facts = (self._identity, position.first_epoch, self._epochs, self._max_samples, reader_id[1:])
+            peers = Peers(
+                address, hashlib.sha256(ascii(facts).encode()).hexdigest(), reader_id.rank, reader_id.world_size
+            )
+        for sample in self._samples(reader_id, position, peers and peers.announce):
             yield self._tensors(sample)
         if peers:
             peers.announce(position.served, is_final=True)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from nemo_fim.errors import FIMError
 from nemo_fim.fim.sample import IGNORED, Sample
-from nemo_fim.streaming.opening import open_documents, whole_number
+from nemo_fim.streaming.arguments import open_documents, whole_number
 from nemo_fim.streaming.prefetch import prefetched
 from nemo_fim.streaming.rounds import Cursor, Reader, Round, RoundMaker
 
@@ -24,7 +24,7 @@ STATE_VERSION = 1
 Source = str | os.PathLike[str]
 
 
-class Seat(NamedTuple):
+class ReaderId(NamedTuple):
     """Which of a job's readers this is."""
 
     rank: int
@@ -99,7 +99,7 @@ class NumpyFIMStream:
         first = self._position.first_epoch
         self._position = replace(self._position) if self._resumes else Position(first, Cursor(first))
         self._resumes, self.skipped = False, Counter()
-        return self._items(self._seat(), self._position)
+        return self._items(self._reader_id(), self._position)
 
     def batches(self, size: int) -> Iterator[dict[str, NDArray[np.int64]]]:
         """NumPy batches of one shape. The last is filled up with samples that have no loss."""
@@ -111,7 +111,11 @@ class NumpyFIMStream:
     def state_dict(self) -> dict[str, Any]:
         """Plain values that say where this reader is. With a loader's workers, use `StatefulDataLoader`."""
         position = vars(self._position) | {"cursor": list(self._position.cursor)}
-        return {"version": STATE_VERSION, "identity": self._identity | self._seat()._asdict(), "position": position}
+        return {
+            "version": STATE_VERSION,
+            "identity": self._identity | self._reader_id()._asdict(),
+            "position": position,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next iteration goes on from there."""
@@ -126,15 +130,17 @@ class NumpyFIMStream:
         self._position, self._resumes = Position(**state["position"]), True
         self._position.cursor = Cursor(*self._position.cursor)
 
-    def _seat(self) -> Seat:
-        return Seat(*self._ranks or (0, 1))
+    def _reader_id(self) -> ReaderId:
+        return ReaderId(*self._ranks or (0, 1))
 
-    def _items(self, seat: Seat, position: Position) -> Iterator[dict[str, Any]]:
-        return map(self._arrays, self._samples(seat, position))
+    def _items(self, reader_id: ReaderId, position: Position) -> Iterator[dict[str, Any]]:
+        return map(self._arrays, self._samples(reader_id, position))
 
-    def _samples(self, seat: Seat, position: Position, announce: Any = None) -> Iterator[Sample]:
+    def _samples(self, reader_id: ReaderId, position: Position, announce: Any = None) -> Iterator[Sample]:
         """`position` is kept up to date. `announce` is told how many samples are certain to come in all."""
-        reader = Reader(seat.worker * seat.world_size + seat.rank, seat.workers * seat.world_size)
+        reader = Reader(
+            reader_id.worker * reader_id.world_size + reader_id.rank, reader_id.workers * reader_id.world_size
+        )
         quota = len(range(reader.number, self._max_samples or 1 << 62, reader.total))
         with closing(prefetched(self._rounds(reader, position.first_epoch, position.cursor))) as rounds:
             while position.served < quota and (current := next(rounds, None)):

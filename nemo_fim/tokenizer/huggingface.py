@@ -7,7 +7,6 @@ import codecs
 import json
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -18,8 +17,6 @@ from nemo_fim.tokenizer.backend import Encoder, sentencepiece_bytes
 IS_COMPILED = hasattr(tokenizers.Tokenizer, "compile")
 """True from 1.0, which is also several times faster."""
 
-_MERGES = re.compile(r'"merges":\s*\[')
-_SECTIONS = {"added_tokens", "normalizer", "pre_tokenizer", "post_processor", "model"}
 _READS_NEIGHBOURS = ("lstrip", "rstrip", "single_word")
 
 
@@ -37,7 +34,7 @@ def added_token(name: str, token: int) -> dict[str, Any]:
 class HuggingFaceBackend:
     def __init__(self, serialized: str) -> None:
         self.serialized = serialized
-        spec = _without_merges(serialized)
+        spec = json.loads(serialized)
         model, added = spec["model"], spec.get("added_tokens") or []
         vocab = model["vocab"]
         if isinstance(vocab, list):
@@ -130,16 +127,6 @@ class HuggingFaceBackend:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_native"} | {"_encoders": {}}
-
-
-def _without_merges(serialized: str) -> dict[str, Any]:
-    """They are most of the file and, as the library writes it, its end."""
-    if found := _MERGES.search(serialized):
-        with suppress(ValueError):
-            spec = json.loads(serialized[: found.end()] + "]}}")
-            if spec.keys() >= _SECTIONS and spec["model"].keys() >= {"vocab", "dropout", "byte_fallback"}:
-                return spec
-    return json.loads(serialized)
 
 
 def _encoder(serialized: str, special_is_text: bool, further_special: Iterable[str] = ()) -> Encoder:

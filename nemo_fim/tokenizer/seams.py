@@ -38,6 +38,6 @@ def find_seams(ordinary_tokens: list[bytes], encode: Encoder) -> NDArray[np.bool
 
 
 def _test_text() -> bytes:
-    dice = hashlib.shake_128(b"seams").digest(_TEST_LENGTH)
+    rng = hashlib.shake_128(b"seams").digest(_TEST_LENGTH)
     parts = (_TEST_WORDS if step % 5 in (0, 2) else _TEST_GAPS for step in range(_TEST_LENGTH))
-    return (PROBE + "".join(choices[die % len(choices)] for choices, die in zip(parts, dice, strict=True))).encode()
+    return (PROBE + "".join(choices[die % len(choices)] for choices, die in zip(parts, rng, strict=True))).encode()

@@ -92,7 +92,7 @@ def test_an_install_changes_no_package_and_runs_the_demo(checkout, tmp_path, ori
         subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, checkout], check=True, capture_output=True)
         target = next(tmp_path.glob("*.whl"))
         shipped = {name.removeprefix("nemo_fim/") for name in zipfile.ZipFile(target).namelist()}
-        assert {str(path.relative_to(ROOT)) for path in ROOT.glob("conf/**/*.yaml")} <= shipped
+        assert {str(path.relative_to(ROOT / "nemo_fim")) for path in ROOT.glob("nemo_fim/conf/**/*.yaml")} <= shipped
         assert {str(path.relative_to(ROOT / "nemo_fim")) for path in ROOT.glob("nemo_fim/**/*.py")} <= shipped
     scripts = environment_beside_nemo(tmp_path / "env")
     pip = [scripts / "python", "-m", "pip", "install", "-q"]

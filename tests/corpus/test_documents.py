@@ -10,8 +10,8 @@ import transformers
 
 from nemo_fim import FIMError, load_tokenizer
 from nemo_fim.corpus.indexed import write_index
-from nemo_fim.fim.documents import file_segments
-from nemo_fim.fim.formats import FORMATS
+from nemo_fim.formats.headers import file_segments
+from nemo_fim.formats.presets import FORMATS
 from tests.support.code import short_files
 from tests.support.corpora import build, write_corpus
 from tests.support.preparing import call, content_rows, json_lines, numbered, prepare, snapshot, write_files

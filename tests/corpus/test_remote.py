@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from nemo_fim.corpus.sources import network
+from nemo_fim.files import network
 from tests.corpus.test_rows import parquet
 from tests.support.preparing import Prepared, content_rows, numbered, prepare, refusal, snapshot
 from tests.support.server import COMMITS, DATASET, serve

@@ -6,7 +6,8 @@ import pyarrow.parquet
 import pytest
 import zstandard
 
-from nemo_fim.corpus.sources import rows, tables
+from nemo_fim.corpus.sources import table_shards
+from nemo_fim.files import tables
 from tests.support.preparing import content_rows, json_lines, numbered, prepare, refusal, write_files
 
 TEXTS = [*numbered(100), "name = '日本語\u2028'\n"]
@@ -33,7 +34,7 @@ FORMS = {
 
 @pytest.fixture(params=[300, 10**6], ids=["divided", "whole"])
 def shard_bytes(request, monkeypatch):
-    monkeypatch.setattr(rows, "SHARD_BYTES", request.param)
+    monkeypatch.setattr(table_shards, "SHARD_BYTES", request.param)
 
 
 @pytest.mark.usefixtures("shard_bytes")

@@ -10,8 +10,8 @@ import torch
 import transformers
 
 from nemo_fim import build_prompt, load_tokenizer
-from nemo_fim.corpus.sources import network
 from nemo_fim.evaluation.held_out import cut_tasks
+from nemo_fim.files import network
 from nemo_fim.tokenizer.saving import save_tokenizer
 from tests.evaluation.conftest import infill_rows
 from tests.support.code import library_files

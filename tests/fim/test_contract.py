@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_fim.fim.formats import FORMATS
+from nemo_fim.formats.presets import FORMATS
 from tests.support.code import short_files
 from tests.support.windows import check_contract, make_transform, parts, whole, windows
 
@@ -89,11 +89,11 @@ def test_any_text_keeps_the_contract(any_kit, text, length):
 
 
 def test_ids_that_the_tokenizer_never_wrote_lose_nothing(any_kit):
-    dice, transform = random.Random(0), make_transform(any_kit, rate=1, spans={"character": 2, "line": 1, "cursor": 1})
+    rng, transform = random.Random(0), make_transform(any_kit, rate=1, spans={"character": 2, "line": 1, "cursor": 1})
     usable = [
         token for token in range(any_kit.tokenizer.vocab_size) if token not in transform.vocabulary.sentinels.values()
     ]
-    documents = [[*dice.choices(usable, k=dice.randrange(1, 90)), any_kit.tokenizer.eod] for _ in range(400)]
+    documents = [[*rng.choices(usable, k=rng.randrange(1, 90)), any_kit.tokenizer.eod] for _ in range(400)]
     examples = 0
     for excerpts in windows(documents, 100):
         sample = transform(excerpts, 100)

@@ -2,8 +2,8 @@ import pytest
 from omegaconf import OmegaConf
 
 from nemo_fim import FIMError, build_prompt, load_tokenizer
-from nemo_fim.fim.families import default_format
-from nemo_fim.fim.formats import FORMATS
+from nemo_fim.formats.presets import FORMATS
+from nemo_fim.formats.resolver import default_format
 from nemo_fim.tokenizer.saving import save_tokenizer
 from tests.support.windows import make_transform, parts, whole
 

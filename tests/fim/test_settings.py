@@ -5,9 +5,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from nemo_fim import FIMError, load_tokenizer
-from nemo_fim.fim.formats import FORMATS
-from nemo_fim.fim.settings import parse_settings
-from nemo_fim.fim.vocabulary import bind
+from nemo_fim.formats.presets import FORMATS
+from nemo_fim.formats.settings import parse_settings
+from nemo_fim.formats.vocabulary import bind
 
 NEMO_BLOCK = {
     "rate": 0.5,

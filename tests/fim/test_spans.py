@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from nemo_fim import FIMError
-from nemo_fim.datasets import nodes
 from nemo_fim.fim.pieces import Excerpt
+from nemo_fim.sampling import syntax_nodes
 from tests.support.code import library_files, short_files
 from tests.support.corpora import all_tokens, build, write_corpus
 from tests.support.windows import make_transform, parts, whole, windows
@@ -155,9 +155,12 @@ def test_the_stored_table_gives_the_parsers_samples(kit, tmp_path, monkeypatch):
     documents = [kit.document(text) for text in library_files() if len(text) < 4000] + [kit.document("def (")]
     prefix = write_corpus(tmp_path / "code", documents)
     tabled = build(prefix, kit.tokenizer, SYNTAX)[0]
-    monkeypatch.setattr(nodes, "LARGEST_TABLED_CORPUS", 0)
+    monkeypatch.setattr(syntax_nodes, "LARGEST_TABLED_CORPUS", 0)
     parsed = build(prefix, kit.tokenizer, SYNTAX)[0]
-    assert (type(tabled._transform._nodes), type(parsed._transform._nodes)) == (nodes.NodeTable, nodes.NodeParser)
+    assert (type(tabled._transform._nodes), type(parsed._transform._nodes)) == (
+        syntax_nodes.NodeTable,
+        syntax_nodes.NodeParser,
+    )
     assert all_tokens(tabled) == all_tokens(parsed)
 
 

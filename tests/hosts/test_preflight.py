@@ -7,7 +7,7 @@ from hydra import compose, initialize_config_dir
 from hydra.core.hydra_config import HydraConfig
 
 from nemo_fim import FIMError
-from nemo_fim.fim.formats import FORMATS
+from nemo_fim.formats.presets import FORMATS
 from nemo_fim.hosts.nemo import preflight
 from nemo_fim.hosts.nemo.job import completed, fim_settings
 from tests.support.training import train

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from nemo_fim.datasets.gpt import GPTFIMDataset
-from nemo_fim.fim.formats import FORMATS
+from nemo_fim.formats.presets import FORMATS
 from nemo_fim.inspection.audit import Audit
 from nemo_fim.inspection.checks import Chance
 from nemo_fim.inspection.rates import transform_rate
@@ -130,9 +130,9 @@ def test_a_cut_header_is_found(kit, tmp_path):
 
 
 def test_the_interval_allows_for_windows_that_share_a_draw():
-    dice, covered = random.Random(0), 0
+    rng, covered = random.Random(0), 0
     for _ in range(200):
-        drawn = [dice.random() < 0.5 for _ in range(40)]
+        drawn = [rng.random() < 0.5 for _ in range(40)]
         rate = transform_rate([(0, Chance((place, 0), 0, 0.5, 1.0, hit)) for place, hit in enumerate(drawn)] * 25)
         assert rate["ok"]
         covered += rate["interval"][0] <= 0.5 <= rate["interval"][1]

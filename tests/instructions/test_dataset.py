@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from nemo_fim import FIMError, InstructionDataset, PaddingCollator, PipelineCollator, build_prompt, load_tokenizer
-from nemo_fim.corpus.sources import json_lists
-from nemo_fim.fim.formats import FORMATS
+from nemo_fim.files import json_lists
+from nemo_fim.formats.presets import FORMATS
 from nemo_fim.tokenizer.saving import save_tokenizer, with_special_tokens
 from tests.support.preparing import json_lines
 

@@ -7,7 +7,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from nemo_fim import FIMError, FIMStream
-from nemo_fim.corpus.sources import network
+from nemo_fim.files import network
 from tests.corpus.test_remote import TOKEN, server  # noqa: F401
 from tests.streaming.conftest import PLAIN, row_numbers
 from tests.support.preparing import json_lines, numbered

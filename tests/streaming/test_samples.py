@@ -10,8 +10,8 @@ import torch
 from transformers import AutoTokenizer
 
 from nemo_fim import FIMError, FIMStream, NumpyFIMStream, load_tokenizer
-from nemo_fim.fim.formats import FORMATS
 from nemo_fim.fim.transform import Transform
+from nemo_fim.formats.presets import FORMATS
 from nemo_fim.tokenizer.saving import save_tokenizer
 from nemo_fim.tokenizer.training import train_tokenizer
 from tests.streaming.conftest import PLAIN, listed, row_numbers

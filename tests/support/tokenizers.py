@@ -11,7 +11,7 @@ from sentencepiece import sentencepiece_model_pb2
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from nemo_fim import load_tokenizer
-from nemo_fim.fim.formats import FORMATS, required_tokens
+from nemo_fim.formats.presets import FORMATS, required_tokens
 from nemo_fim.tokenizer.loading import STARCODER_SPECIALS
 from tests.support.code import AWKWARD, library_files
 

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from nemo_fim.corpus.sources.rows import checked_rows
+from nemo_fim.corpus.sources.table_shards import checked_rows
 from nemo_fim.errors import FIMError
 
 logger = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from nemo_fim.corpus.cleaning.benchmarks import Solutions
 from nemo_fim.corpus.cleaning.filters import reason_to_skip
 from nemo_fim.corpus.preparing.options import PrepareOptions
 from nemo_fim.corpus.sources.records import Record
-from nemo_fim.fim.documents import File, Segment, encode_segments, file_segments, repository_segments
-from nemo_fim.fim.formats import Format
+from nemo_fim.formats.headers import File, Segment, encode_segments, file_segments, repository_segments
+from nemo_fim.formats.presets import Format
 from nemo_fim.tokenizer.bulk import BulkEncoder
 from nemo_fim.tokenizer.codec import Codec
 

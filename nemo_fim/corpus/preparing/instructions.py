@@ -14,20 +14,20 @@ from typing import Any
 import numpy as np
 
 from nemo_fim.corpus.indexed import token_type, write_index
+from nemo_fim.corpus.instructions.encoding import Row, RowEncoder, is_instruction_row, parse_row
 from nemo_fim.corpus.manifest import SPLITS
 from nemo_fim.corpus.preparing.encoding import chance
 from nemo_fim.corpus.preparing.merging import CHANGED_FILE, OUTPUT_NAMES, SKIPPED_FILE, Contents, write_description
 from nemo_fim.corpus.preparing.options import PrepareOptions
 from nemo_fim.corpus.preparing.shards import json_line
 from nemo_fim.corpus.preparing.workspace import Workspace
-from nemo_fim.corpus.rows import RANGE, RANGES_SUFFIX
 from nemo_fim.corpus.sources.planning import plan_source
 from nemo_fim.corpus.sources.records import SourceOptions
-from nemo_fim.corpus.sources.rows import TEXT_FIELDS, RowShard, checked_rows
-from nemo_fim.corpus.sources.tables import is_table
+from nemo_fim.corpus.sources.table_shards import TEXT_FIELDS, RowShard, checked_rows
+from nemo_fim.corpus.trained_ranges import RANGE, RANGES_SUFFIX
 from nemo_fim.errors import FIMError
-from nemo_fim.fim.families import with_format
-from nemo_fim.instructions.rows import Row, RowEncoder, is_instruction_row, parse_row
+from nemo_fim.files.tables import is_table
+from nemo_fim.formats.resolver import with_format
 from nemo_fim.progress import progress
 from nemo_fim.tokenizer.adapter import Tokenizer
 

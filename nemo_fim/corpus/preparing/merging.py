@@ -22,7 +22,7 @@ from nemo_fim.corpus.preparing.encoding import FileEncoder
 from nemo_fim.corpus.preparing.grouping import group
 from nemo_fim.corpus.preparing.selection import DUPLICATE, NEAR_DUPLICATE, select
 from nemo_fim.corpus.preparing.shards import FINGERPRINT, SKIPPED, TRAIN, VALID, json_line
-from nemo_fim.corpus.rows import RANGES_SUFFIX
+from nemo_fim.corpus.trained_ranges import RANGES_SUFFIX
 from nemo_fim.errors import FIMError
 from nemo_fim.tokenizer.adapter import Tokenizer
 from nemo_fim.tokenizer.saving import save_tokenizer
@@ -50,14 +50,14 @@ class Contents(NamedTuple):
 def merge(shard_folders: Sequence[Path], encoder: FileEncoder, added_tokens: list[str], out: Path) -> dict[str, Any]:
     """Returns the manifest, which is written last."""
     with closing(EncodedFiles(shard_folders, token_type(encoder.tokenizer.vocab_size))) as files:
-        fates, split_by = select(files, encoder.options) if len(files.rows) else (np.zeros(0, np.uint8), "")
-        skipped, fields = _write_skipped(files, fates, out / SKIPPED_FILE)
-        if not (fates == TRAIN).any():
-            raise _nothing_to_train_on(skipped, fields, out / SKIPPED_FILE, held_out=int((fates == VALID).sum()))
+        assignments, split_by = select(files, encoder.options) if len(files.rows) else (np.zeros(0, np.uint8), "")
+        skipped, fields = _write_skipped(files, assignments, out / SKIPPED_FILE)
+        if not (assignments == TRAIN).any():
+            raise _nothing_to_train_on(skipped, fields, out / SKIPPED_FILE, held_out=int((assignments == VALID).sum()))
         changed: Counter[str] = Counter()
         with (out / CHANGED_FILE).open("wb") as changes:
             splits = {
-                name: _write_split(files, np.flatnonzero(fates == fate), encoder, out / name, changes, changed)
+                name: _write_split(files, np.flatnonzero(assignments == fate), encoder, out / name, changes, changed)
                 for name, fate in zip(manifest.SPLITS, (TRAIN, VALID), strict=True)
             }
     inputs = hashlib.sha256(b"".join((folder / FINGERPRINT).read_bytes() for folder in shard_folders))
@@ -110,7 +110,7 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _write_skipped(files: EncodedFiles, fates: NDArray[Any], path: Path) -> tuple[Counter[str], list[str]]:
+def _write_skipped(files: EncodedFiles, assignments: NDArray[Any], path: Path) -> tuple[Counter[str], list[str]]:
     """The count by reason, and the fields of a skipped row."""
     counts: Counter[str] = Counter()
     fields: list[str] = []
@@ -123,7 +123,7 @@ def _write_skipped(files: EncodedFiles, fates: NDArray[Any], path: Path) -> tupl
                     counts[entry["reason"]] += 1
                     listing.write(json_line(**entry))
         for fate, reason in ((DUPLICATE, "duplicate"), (NEAR_DUPLICATE, "near_duplicate")):
-            for file in np.flatnonzero(fates == fate):
+            for file in np.flatnonzero(assignments == fate):
                 counts[reason] += 1
                 listing.write(json_line(name=files.details(file)["name"], reason=reason))
     return counts, fields

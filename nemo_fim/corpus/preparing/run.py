@@ -15,10 +15,9 @@ from nemo_fim.corpus.preparing.shards import save_encoder
 from nemo_fim.corpus.preparing.workspace import Workspace
 from nemo_fim.corpus.sources.planning import plan_source
 from nemo_fim.errors import FIMError
-from nemo_fim.fim.families import fim_block, with_format
-from nemo_fim.fim.formats import FORMATS
-from nemo_fim.fim.settings import parse_settings
-from nemo_fim.fim.vocabulary import bind
+from nemo_fim.formats.presets import FORMATS
+from nemo_fim.formats.resolver import resolve, with_format
+from nemo_fim.formats.vocabulary import bind
 from nemo_fim.progress import progress
 from nemo_fim.tokenizer.adapter import Tokenizer
 from nemo_fim.version import __version__
@@ -48,7 +47,7 @@ def prepare(
 ) -> dict[str, Any]:
     """Returns the manifest, or for one share the count of its shards."""
     tokenizer, added = with_format(tokenizer, options.format, options.headers)
-    vocabulary = bind(parse_settings(fim_block(tokenizer, options.format)), tokenizer)
+    vocabulary = bind(resolve(options.format, tokenizer), tokenizer)
     encoder, workspace = FileEncoder(vocabulary.codec, FORMATS[options.format], options), Workspace(out)
     with workspace.locked(shared=execution.share is not None):
         try:

@@ -20,7 +20,7 @@ DUPLICATE, NEAR_DUPLICATE = 3, 4
 
 
 class Selection(NamedTuple):
-    fates: NDArray[np.uint8]
+    assignments: NDArray[np.uint8]
     """For each file: TRAIN, VALID, DUPLICATE or NEAR_DUPLICATE."""
 
     split_by: str
@@ -28,32 +28,34 @@ class Selection(NamedTuple):
 
 def select(files: EncodedFiles, options: PrepareOptions) -> Selection:
     rows = files.rows
-    fates = rows["split"].copy()
+    assignments = rows["split"].copy()
     # Where copies lie on both sides, the held-out one counts as the first.
-    order = np.argsort(fates != VALID, kind="stable")
+    order = np.argsort(assignments != VALID, kind="stable")
     digests = np.ascontiguousarray(rows["digest"][order]).view("V16").ravel()
     _, first, inverse = np.unique(digests, return_index=True, return_inverse=True)
     original = np.empty(len(rows), dtype=np.int64)
     original[order] = order[first[inverse.ravel()]]
     is_copy = original != np.arange(len(rows))
-    fates[is_copy] = DUPLICATE
+    assignments[is_copy] = DUPLICATE
 
     if options.near_duplicates:
         seen = NearDuplicates(options.near_duplicates)
         for file in order[~is_copy[order]].tolist():
             if seen.seen_or_add(files.signature(file)):
-                fates[file] = NEAR_DUPLICATE
+                assignments[file] = NEAR_DUPLICATE
 
-    if options.valid_paths and not (fates == VALID).any():
+    if options.valid_paths and not (assignments == VALID).any():
         raise FIMError(f"--valid-path {' '.join(options.valid_paths)} matches no kept file. Write it as in .gitignore.")
     if options.valid_paths:
-        fates[fates == HASHED] = TRAIN
+        assignments[assignments == HASHED] = TRAIN
     split_by = "path" if options.valid_paths else "source"
-    if len(undecided := np.flatnonzero(fates == HASHED)):
-        fates[undecided], split_by = _split_by_hash(rows[undecided], options, has_valid=bool((fates == VALID).any()))
+    if len(undecided := np.flatnonzero(assignments == HASHED)):
+        assignments[undecided], split_by = _split_by_hash(
+            rows[undecided], options, has_valid=bool((assignments == VALID).any())
+        )
     if "duplicate" in options.sources.keep:
-        fates[is_copy] = fates[original[is_copy]]
-    return Selection(fates, split_by)
+        assignments[is_copy] = assignments[original[is_copy]]
+    return Selection(assignments, split_by)
 
 
 def _split_by_hash(rows: NDArray[Any], options: PrepareOptions, has_valid: bool) -> tuple[NDArray[Any], str]:

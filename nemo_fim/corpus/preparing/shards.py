@@ -4,8 +4,6 @@ import hashlib
 import json
 import os
 import pickle
-import shutil
-import uuid
 from contextlib import ExitStack
 from functools import lru_cache
 from pathlib import Path
@@ -18,6 +16,7 @@ from nemo_fim.corpus.indexed import token_type
 from nemo_fim.corpus.preparing.encoding import FileEncoder, stable_hash
 from nemo_fim.corpus.sources.paths import patterns
 from nemo_fim.corpus.sources.records import Shard
+from nemo_fim.files.atomic import written_whole
 
 HASHED, TRAIN, VALID = range(3)
 ROW = np.dtype(
@@ -37,21 +36,16 @@ IDS, ROWS, DETAILS, SIGNATURES, SKIPPED, FINGERPRINT = "ids", "rows", "details",
 
 def encode_shard(encoder_file: Path, shard: Shard, folder: Path) -> int:
     """Writes `folder` whole or not at all, with the same bytes wherever it runs. Returns the shard's size."""
-    partial = folder.with_name(f"{folder.name}.{uuid.uuid4().hex}.partial")
-    partial.mkdir()
-    try:
-        with ExitStack() as stack:
-            names = (IDS, ROWS, DETAILS, SIGNATURES, SKIPPED, FINGERPRINT)
-            files: dict[str, BinaryIO] = {name: stack.enter_context((partial / name).open("wb")) for name in names}
-            _write(_encoders.get(encoder_file) or _load_encoder(encoder_file), shard, files)
-            for file in files.values():
-                file.flush()
-                if file.tell():
-                    os.fsync(file.fileno())
-        if not folder.exists():  # a worker that was given up for lost may have finished it too
-            partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    # A worker that was given up for lost may finish the same shard.
+    with written_whole(folder, overwrite=False) as partial, ExitStack() as stack:
+        partial.mkdir()
+        names = (IDS, ROWS, DETAILS, SIGNATURES, SKIPPED, FINGERPRINT)
+        files: dict[str, BinaryIO] = {name: stack.enter_context((partial / name).open("wb")) for name in names}
+        _write(_encoders.get(encoder_file) or _load_encoder(encoder_file), shard, files)
+        for file in files.values():
+            file.flush()
+            if file.tell():
+                os.fsync(file.fileno())
     return shard.size
 
 
@@ -60,9 +54,8 @@ _encoders: dict[Path, FileEncoder] = {}
 
 def save_encoder(encoder: FileEncoder, path: Path) -> None:
     """For workers. This process goes on using the one that it has."""
-    partial = path.with_name(f"{uuid.uuid4().hex}.partial")
-    partial.write_bytes(pickle.dumps(encoder))
-    partial.replace(path)
+    with written_whole(path) as partial:
+        partial.write_bytes(pickle.dumps(encoder))
     _encoders.clear()
     _encoders[path] = encoder
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from nemo_fim.corpus.cleaning.names import reason_from_name
 from nemo_fim.corpus.languages import language_of
-from nemo_fim.corpus.sources.decoding import decode, is_binary
-from nemo_fim.corpus.sources.network import filesystem, is_remote, retried
 from nemo_fim.corpus.sources.paths import is_excluded
 from nemo_fim.corpus.sources.records import Record, SourceOptions
-from nemo_fim.corpus.sources.rows import SHARD_BYTES
+from nemo_fim.corpus.sources.table_shards import SHARD_BYTES
+from nemo_fim.files.decoding import decode, is_binary
+from nemo_fim.files.network import filesystem, is_remote, retried
 
 _FILES_PER_SHARD = 2000
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import pathspec
 
 from nemo_fim.corpus.manifest import read_manifest
-from nemo_fim.corpus.sources.decoding import decode
 from nemo_fim.corpus.sources.files import Entry
-from nemo_fim.corpus.sources.rows import local_stamp
+from nemo_fim.corpus.sources.table_shards import local_stamp
 from nemo_fim.errors import FIMError
+from nemo_fim.files.decoding import decode
 
 WORK_SUFFIX = ".preparing"
 _VERSION_CONTROL = (".git", ".hg", ".svn")

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from nemo_fim.corpus.sources.network import retried, retrying
 from nemo_fim.corpus.sources.records import Record, Shard, SourceOptions
-from nemo_fim.corpus.sources.rows import RowShard, text_field, to_record
-from nemo_fim.corpus.sources.tables import is_table
+from nemo_fim.corpus.sources.table_shards import RowShard, text_field, to_record
 from nemo_fim.errors import FIMError, require
+from nemo_fim.files.network import retried, retrying
+from nemo_fim.files.tables import is_table
 
 _VALIDATION_NAMES = ("validation", "valid", "val", "dev")
 _UNKNOWN_SIZE = 100_000_000

@@ -14,12 +14,12 @@ from nemo_fim.corpus.languages import NOT_CODE, language_of
 from nemo_fim.corpus.sources.files import Entry, file_shards
 from nemo_fim.corpus.sources.folders import stamped, walk
 from nemo_fim.corpus.sources.hub import hub_shards
-from nemo_fim.corpus.sources.network import filesystem, is_remote, retried, shown
 from nemo_fim.corpus.sources.paths import patterns
 from nemo_fim.corpus.sources.records import Record, Shard, SourceOptions
-from nemo_fim.corpus.sources.rows import has_text_rows, row_shards
-from nemo_fim.corpus.sources.tables import is_table
+from nemo_fim.corpus.sources.table_shards import has_text_rows, row_shards
 from nemo_fim.errors import FIMError, nearest
+from nemo_fim.files.network import filesystem, is_remote, redacted, retried
+from nemo_fim.files.tables import is_table
 
 logger = logging.getLogger(__name__)
 
@@ -163,18 +163,18 @@ def _remote_entries(url: str) -> list[Entry]:
     elif (info := fs.info(path))["type"] == "directory" or (is_web and url.endswith("/")):
         root, found = path.rstrip("/"), fs.find(path, detail=True)
     else:
-        root, found = posixpath.dirname(shown(path)), {path: info}
+        root, found = posixpath.dirname(redacted(path)), {path: info}
     entries = []
     for name, info in sorted(found.items()):
         if info["type"] == "file":
             info = fs.info(name) if info.get("size") is None else info
-            relative = shown(name).removeprefix(shown(root)).lstrip("/")
+            relative = redacted(name).removeprefix(redacted(root)).lstrip("/")
             stamp = repr([str(info.get(key)) for key in _VERSION_KEYS])
             own_url = (
                 name if is_web else url if name == path else fs.unstrip_protocol(name) + url[len(url.split("::")[0]) :]
             )
             entries.append(
-                Entry(own_url, posixpath.basename(shown(root)), relative, relative, info.get("size") or 0, stamp)
+                Entry(own_url, posixpath.basename(redacted(root)), relative, relative, info.get("size") or 0, stamp)
             )
     if not entries:
         raise FileNotFoundError("nothing matches")

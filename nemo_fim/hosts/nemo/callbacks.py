@@ -10,7 +10,7 @@ from typing import Any
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
-from nemo_fim.errors import USER_ERROR_STATUS, FIMError
+from nemo_fim.errors import stopping_on_user_error
 from nemo_fim.hosts.nemo.preflight import check_job, untried_versions
 
 
@@ -45,16 +45,6 @@ def _warn_about_versions() -> None:
     """Before the import, which is where an untried version is likeliest to fail."""
     for caution in untried_versions():
         print(f"nemo-fim: warning: {caution}", file=sys.stderr)
-
-
-@contextmanager
-def stopping_on_user_error() -> Iterator[None]:
-    """SystemExit is the one exception that Hydra and Lightning let through without a traceback."""
-    try:
-        yield
-    except FIMError as error:
-        print(f"nemo-fim: error: {error}", file=sys.stderr, flush=True)
-        raise SystemExit(USER_ERROR_STATUS) from None
 
 
 @contextmanager

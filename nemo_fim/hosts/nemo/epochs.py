@@ -8,7 +8,7 @@ import numpy as np
 from omegaconf import DictConfig, ListConfig
 
 from nemo_fim.corpus.indexed import IndexedCorpus
-from nemo_fim.corpus.rows import packed_samples, read_trained_ranges
+from nemo_fim.corpus.trained_ranges import packed_samples, read_trained_ranges
 from nemo_fim.errors import FIMError
 
 

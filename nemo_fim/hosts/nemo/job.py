@@ -10,8 +10,10 @@ from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict, read_write
 
 from nemo_fim.corpus.manifest import DATA_FILE, read_manifest
 from nemo_fim.errors import FIMError, nearest
-from nemo_fim.fim.settings import TOKEN_KEYS, Settings, parse_settings
+from nemo_fim.formats.resolver import complete_block
+from nemo_fim.formats.settings import TOKEN_KEYS, Settings, parse_settings
 from nemo_fim.hosts.nemo.epochs import set_steps, split_blend
+from nemo_fim.hosts.nemo.model_settings import fit_model
 
 _OUR_DATA_KEYS = ("add_fim", "fim", "fim_preset", "allow_changed_resume")
 
@@ -39,18 +41,16 @@ def complete(config: DictConfig, corpus_tokens: int | None = None) -> None:
         block = data.fim = _without_missing(data.get("fim") or {})  # NeMo refuses any "???", used or not
         config.epochs = config.get("epochs")
         set_steps(config, corpus_tokens)
-        _fit_lengths(config)
+        _fit_validation(config)
+        fit_model(config)
         if not uses_fim(config.model):
             return
         if not isinstance(block, dict):
             raise FIMError(f"model.data.fim must be a mapping such as {{rate: 0.5}}, not {block!r}.")
-        preset = data.get("fim_preset") or OmegaConf.select(config, "prepared.format")
-        # StarCoder's tokens are the default already, and naming the format would forbid a block to have others.
-        if block.get("format") is None and preset not in (None, "starcoder"):
-            block["format"] = preset
+        stored_format = data.get("fim_preset") or OmegaConf.select(config, "prepared.format")
+        block = complete_block(block, stored_format, OmegaConf.select(config, "prepared.eod"))
         if isinstance(tokens := block.get("extra_tokens") or {}, dict):
             block["extra_tokens"] = dict.fromkeys(TOKEN_KEYS) | tokens  # NeMo reads all five
-            block["extra_tokens"]["eod"] = tokens.get("eod") or OmegaConf.select(config, "prepared.eod")
         data.fim = block
         if data.get("data_impl") == "mock":
             data.data_prefix = []
@@ -70,21 +70,10 @@ def fim_settings(model: DictConfig) -> Settings:
     return parse_settings(model.data.fim, "model.data.fim")
 
 
-def _fit_lengths(config: DictConfig) -> None:
-    trainer, model = config.trainer, config.model
+def _fit_validation(config: DictConfig) -> None:
+    trainer = config.trainer
     if config.epochs and trainer.max_steps < trainer.val_check_interval:
         trainer.val_check_interval = trainer.max_steps  # Lightning refuses a longer one
-    length = model.data.seq_length
-    if model.get("imported") and model.position_embedding_type == "learned_absolute":
-        if length > model.max_position_embeddings:
-            raise FIMError(
-                f"model.encoder_seq_length is {length}, but the imported model has learned "
-                f"{model.max_position_embeddings} positions. Set it to at most that."
-            )
-        # NeMo sizes the table of positions by encoder_seq_length, and the weights have all of it.
-        model.data.seq_length, model.encoder_seq_length = length, model.max_position_embeddings
-    if (window := model.get("window_size")) and length <= window[0] + 1 and not model.get("transformer_engine"):
-        model.unreached_window_size, model.window_size = list(window), None  # `export` still needs it
 
 
 def _without_missing(node: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
@@ -16,54 +15,38 @@ from nemo_fim.datasets.config import GPTFIMDatasetConfig
 from nemo_fim.datasets.gpt import GPTFIMDataset
 from nemo_fim.datasets.mock import MockGPTFIMDataset
 from nemo_fim.hosts.nemo import ranks, report, resume, sentinels
-from nemo_fim.hosts.nemo.callbacks import stopping_on_user_error
 from nemo_fim.hosts.nemo.job import complete, uses_fim
+from nemo_fim.hosts.nemo.wrapping import around
 
 Model = nemo_gpt.MegatronGPTModel
-
-
-def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replace `owner.name` with the decorated function, which gets the original as its first argument."""
-
-    def replace(wrapper: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def replacement(*arguments: Any, **keywords: Any) -> Any:
-            with stopping_on_user_error():
-                return wrapper(original, *arguments, **keywords)
-
-        setattr(owner, name, replacement)
-
-    return replace
 
 
 @functools.cache
 def mend_trainer() -> None:
     """What NeMo 2.4.1 needs in order to train at all on megatron-core 0.13, with any dataset."""
 
-    @_around(nemo_gpt, "build_model")
+    @around(nemo_gpt, "build_model")
     def connect_ranks_first(build_model: Any, model_provider_func: Any, **keywords: Any) -> Any:
         ranks.connect(model_provider_func.__self__.trainer)
         return build_model(model_provider_func, **keywords)
 
-    @_around(MegatronPretrainingSampler, "__len__")
-    def from_the_first_sample(remaining: Any, sampler: Any) -> int:
+    @around(MegatronPretrainingSampler, "__len__")
+    def count_all_batches(original: Any, sampler: Any) -> int:
         """Lightning takes a resumed run's steps off this length again, and would start the data over too soon."""
         whole = copy.copy(sampler)
         whole.consumed_samples = 0
-        return remaining(whole)
+        return original(whole)
 
-    @_around(Model, "fwd_bwd_step")
-    def at_the_datas_length(step: Any, model: Any, *arguments: Any, **keywords: Any) -> Any:
+    @around(Model, "fwd_bwd_step")
+    def step_at_sample_length(original: Any, model: Any, *arguments: Any, **keywords: Any) -> Any:
         """NeMo sizes the pipeline's buffers by the table of positions, which may be longer than the samples."""
         positions, model.cfg.encoder_seq_length = model.cfg.encoder_seq_length, model.cfg.data.seq_length
         try:
-            return step(model, *arguments, **keywords)
+            return original(model, *arguments, **keywords)
         finally:
             model.cfg.encoder_seq_length = positions
 
-    @_around(Model, "setup")
+    @around(Model, "setup")
     def name_the_dataset(setup: Any, model: Any, stage: str | None = None) -> None:
         setup(model, stage)
         report.log_start(model)
@@ -75,18 +58,18 @@ def use_fim_dataset() -> None:
     nemo_gpt.BlendedMegatronDatasetBuilder = _builder
     nemo_gpt.get_blend_from_list = _blend
 
-    @_around(MegatronTrainerBuilder, "create_trainer")
+    @around(MegatronTrainerBuilder, "create_trainer")
     def with_our_callbacks(create_trainer: Any, builder: Any, callbacks: list[Any] | None = None) -> Any:
         complete(builder.cfg)
         return create_trainer(builder, [*(callbacks or ()), resume.DataPosition(), report.LossLines()])
 
-    @_around(Model, "_build_tokenizer")
+    @around(Model, "_build_tokenizer")
     def with_sentinels(build_tokenizer: Any, model: Any) -> None:
         build_tokenizer(model)
         if uses_fim(model.cfg):
             sentinels.add_before_sizing(model)
 
-    @_around(Model, "build_train_valid_test_datasets")
+    @around(Model, "build_train_valid_test_datasets")
     def checked(build: Any, model: Any) -> Any:
         with sentinels.frozen(model.tokenizer):
             datasets = build(model)
@@ -95,10 +78,10 @@ def use_fim_dataset() -> None:
         resume.check_unchanged(model)
         return datasets
 
-    @_around(Model, "_extract_consumed_samples_from_ckpt")
-    def from_the_checkpoint(from_its_name: Any, model: Any, path: str) -> int:
+    @around(Model, "_extract_consumed_samples_from_ckpt")
+    def restore_consumed_samples(original: Any, model: Any, path: str) -> int:
         position = resume.stored_position(path)
-        return from_its_name(model, path) if position is None else position
+        return original(model, path) if position is None else position
 
 
 def _builder(dataset_type: type, sizes: Any, is_built_on_rank: Any, config: Any) -> BlendedMegatronDatasetBuilder:

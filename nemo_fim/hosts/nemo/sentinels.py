@@ -8,7 +8,7 @@ from nemo.utils import logging
 
 from nemo_fim.datasets.blends import leaves
 from nemo_fim.errors import FIMError
-from nemo_fim.fim.settings import TOKEN_KEYS
+from nemo_fim.formats.settings import TOKEN_KEYS
 from nemo_fim.hosts.nemo.job import fim_settings
 from nemo_fim.tokenizer.wrappers import adapt
 

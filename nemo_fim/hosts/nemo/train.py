@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_fim.checkpoints.folders import CONFIG_FILE
-from nemo_fim.errors import USER_ERROR_STATUS, FIMError, require
+from nemo_fim.errors import USER_ERROR_STATUS, FIMError, require, stopping_on_user_error
 
 _NEMO_CONFIG = "megatron_gpt_config"
 _OUR_CONFIG = "starcoder_tiny"
@@ -16,11 +16,8 @@ _HYDRA_DEFAULTS = ("hydra.output_subdir=null", "hydra/job_logging=stdout", "hydr
 
 
 def main() -> None:
-    try:
+    with stopping_on_user_error():
         hydra = require("hydra", "nemo", "Training")
-    except FIMError as error:
-        print(f"nemo-fim: error: {error}", file=sys.stderr)
-        raise SystemExit(USER_ERROR_STATUS) from None
     from hydra.errors import HydraException
 
     sys.argv[1:] = _hydra_arguments(sys.argv[1:])
@@ -54,7 +51,7 @@ def _hydra_arguments(arguments: list[str]) -> list[str]:
 
 
 def _train(config: Any) -> None:
-    from nemo_fim.hosts.nemo.callbacks import install, stopping_on_user_error
+    from nemo_fim.hosts.nemo.callbacks import install
 
     with stopping_on_user_error():
         install(config, dataset=True)

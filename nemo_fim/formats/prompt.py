@@ -1,13 +1,16 @@
 """Builds the inference prompt that matches training."""
 
+from array import array
 from collections.abc import Mapping
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from nemo_fim.errors import FIMError
-from nemo_fim.fim.documents import File, encode_segments, file_segments, one_line, repository_segments
-from nemo_fim.fim.settings import Settings, parse_settings
-from nemo_fim.fim.vocabulary import Vocabulary, bind
+from nemo_fim.formats.headers import File, encode_segments, file_segments, one_line, repository_segments
+from nemo_fim.formats.layout import lay_out
+from nemo_fim.formats.resolver import resolve
+from nemo_fim.formats.settings import Settings
+from nemo_fim.formats.vocabulary import Vocabulary, bind
 from nemo_fim.tokenizer.wrappers import adapt
 
 
@@ -38,12 +41,12 @@ def build_prompt(
     where it was trained. `path` and `repository` go into the header, if the format has one. `files` maps the paths of
     other files to their text.
     """
-    settings = parse_settings({"format": fim} if isinstance(fim, str) else fim)
+    settings = resolve(fim, _adapt(tokenizer))
     vocabulary = _bind(settings, tokenizer)
     codec, format = vocabulary.codec, settings.format
     layout = layout or ("psm" if format.psm and settings.spm_rate < 1 else "spm")
-    slots = {"psm": format.psm, "spm": format.spm}.get(layout)
-    if slots is None:
+    order = {"psm": format.psm, "spm": format.spm}.get(layout)
+    if order is None:
         choices = [name for name in ("psm", "spm") if getattr(format, name)]
         raise FIMError(f"layout cannot be {layout!r} in this format. The choices are {', '.join(choices)}.")
 
@@ -70,9 +73,9 @@ def build_prompt(
         ids = [token for file in others for token in (*bos, *single_file(file), vocabulary.eod)] + bos
         prefix_ids = single_file(File(path, prefix))
 
-    parts = {"prefix": prefix_ids, "suffix": codec.encode_unchecked(suffix), "middle": []}
-    for slot in slots.split():
-        ids += parts[slot] if slot in parts else [vocabulary.sentinels[slot]]
+    parts = {"prefix": [array("q", prefix_ids)], "suffix": [array("q", codec.encode_unchecked(suffix))], "middle": []}
+    runs, _places = lay_out(order, vocabulary.sentinels, parts)
+    ids += [token for run in runs for token in run]
     stop_ids = _stop_tokens(vocabulary)
     return Prompt(ids, codec.tokenizer.detokenize(ids), stop_ids, [codec.tokenizer.detokenize([t]) for t in stop_ids])
 
@@ -87,6 +90,9 @@ def _stop_tokens(vocabulary: Vocabulary) -> list[int]:
     return list(dict.fromkeys(token for token in candidates if token is not None))
 
 
+_adapt = lru_cache(maxsize=4)(adapt)
+
+
 @lru_cache(maxsize=4)
 def _bind(settings: Settings, tokenizer: Any) -> Vocabulary:
-    return bind(settings, adapt(tokenizer), tokenizer)
+    return bind(settings, _adapt(tokenizer), tokenizer)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from nemo_fim.corpus.languages import language_of
-from nemo_fim.corpus.sources.network import is_remote, retried, retrying, shown
 from nemo_fim.corpus.sources.paths import is_excluded
 from nemo_fim.corpus.sources.records import Record, SourceOptions
-from nemo_fim.corpus.sources.tables import Row, parts_of, read_rows
 from nemo_fim.errors import FIMError, nearest
+from nemo_fim.files.network import is_remote, redacted, retried, retrying
+from nemo_fim.files.tables import Row, parts_of, read_rows
 
 SHARD_BYTES = 4_000_000
 TEXT_FIELDS = ("content", "text", "code")
@@ -47,7 +47,7 @@ class RowShard:
             field = (first and text_field(first, None, self.url)) or None
         columns = (*([field] if field else TEXT_FIELDS), *_METADATA)
         for place, row in read_rows(url, self.part, columns, skip):
-            where = f"{shown(self.url)}, {place},"
+            where = f"{redacted(self.url)}, {place},"
             if row is not None and (field is None or field not in row):
                 field = text_field(row, field, where)
             yield to_record(row, field or "", f"{self.name}:{place.number}", where, options)
@@ -57,8 +57,8 @@ def checked_rows(url: str, retries: int = 0) -> Iterator[tuple[str, dict[str, An
     """Each row of a file in which none may be skipped, after the words that name its place."""
     for place, row in retrying(url, retries, lambda done: read_rows(url, skip=done)):
         if row is None:
-            raise FIMError(f"{shown(url)}, {place}, is not UTF-8. Save the file as UTF-8.")
-        yield f"{shown(url)}, {place},", row
+            raise FIMError(f"{redacted(url)}, {place}, is not UTF-8. Save the file as UTF-8.")
+        yield f"{redacted(url)}, {place},", row
 
 
 def row_shards(url: str, name: str, stamp: str, size: int, split: str | None) -> list[RowShard]:

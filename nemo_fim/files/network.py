@@ -30,7 +30,7 @@ def is_remote(url: str) -> bool:
     return "://" in url and not url.startswith("file://")
 
 
-def shown(text: str) -> str:
+def redacted(text: str) -> str:
     """Text with the passwords and queries of its URLs taken out."""
     return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
 
@@ -41,7 +41,7 @@ def filesystem(url: str) -> tuple[Any, str]:
     try:
         return fsspec.core.url_to_fs(url)
     except (ImportError, ValueError) as error:
-        raise FIMError(f"{shown(url)} cannot be opened: {error}") from None
+        raise FIMError(f"{redacted(url)} cannot be opened: {error}") from None
 
 
 def retrying(url: str, retries: int, read: Callable[[int], Iterator[Item]]) -> Iterator[Item]:
@@ -62,18 +62,18 @@ def retrying(url: str, retries: int, read: Callable[[int], Iterator[Item]]) -> I
             if not is_remote(url):
                 raise FIMError(f"{url} cannot be read: {error}. Mend that, or leave it out with --exclude.") from None
             status = _status(error)
-            cause = f"HTTP {status}" if status else shown(f"{type(error).__name__}: {error}")
+            cause = f"HTTP {status}" if status else redacted(f"{type(error).__name__}: {error}")
             if status in (401, 403):
                 raise FIMError(
-                    f"{shown(url)} refused access ({cause}). Check the name. For a private or gated data set on "
+                    f"{redacted(url)} refused access ({cause}). Check the name. For a private or gated data set on "
                     "huggingface.co, accept its terms and set HF_TOKEN."
                 ) from None
             if failures >= retries:
                 raise FIMError(
-                    f"{shown(url)} could not be read in {failures + 1} tries ({cause}). "
+                    f"{redacted(url)} could not be read in {failures + 1} tries ({cause}). "
                     "Check the address and run again; what is done is kept."
                 ) from None
-            logger.warning("%s: %s. Trying again.", shown(url), cause)
+            logger.warning("%s: %s. Trying again.", redacted(url), cause)
             sleep(min(_FIRST_WAIT * 2 ** min(failures, 16), _LONGEST_WAIT))
             failures += 1
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from nemo_fim.errors import FIMError, nearest
-from nemo_fim.fim.formats import DEFAULT_FORMAT, FORMATS, Format
+from nemo_fim.formats.presets import DEFAULT_FORMAT, FORMATS, Format
 
 SPAN_KINDS = ("character", "line", "cursor", "syntax")
 LANGUAGES = ("python", "javascript", "typescript", "tsx", "java", "go", "rust", "c", "cpp")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nemo_fim.errors import FIMError
-from nemo_fim.fim.formats import FILE_HEADER_TOKENS, Format
+from nemo_fim.formats.presets import FILE_HEADER_TOKENS, Format
 from nemo_fim.tokenizer.codec import Codec
 
 Segment = str | tuple[str]

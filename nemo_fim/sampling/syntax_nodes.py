@@ -2,8 +2,6 @@
 
 import hashlib
 import logging
-import os
-import uuid
 from array import array
 from pathlib import Path
 from typing import Any
@@ -12,13 +10,14 @@ import numpy as np
 
 from nemo_fim.corpus.catalog import LINES_SUFFIX, catalog_entry, has_catalog
 from nemo_fim.corpus.parsing import LARGEST_PARSED, parse_nodes, parser_versions
-from nemo_fim.datasets.stored import Sequences
 from nemo_fim.errors import FIMError
-from nemo_fim.fim.opening import OpeningReader
+from nemo_fim.files.atomic import written_whole
+from nemo_fim.fim.file_start import OpeningReader
 from nemo_fim.fim.pieces import Divider, Excerpt, Piece
-from nemo_fim.fim.settings import LANGUAGES
 from nemo_fim.fim.syntax import Nodes
-from nemo_fim.fim.vocabulary import Vocabulary
+from nemo_fim.formats.settings import LANGUAGES
+from nemo_fim.formats.vocabulary import Vocabulary
+from nemo_fim.sampling.sequences import Sequences
 
 logger = logging.getLogger(__name__)
 
@@ -150,19 +149,14 @@ def _write_table(path: Path, parser: NodeParser, sequences: Sequences) -> None:
     """The nodes, then the files' keys, their offsets and their count."""
     logger.info("Parsing %d documents for syntax spans, into %s", len(sequences.lengths), path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
     keys, offsets = array("q"), array("q", [0])
-    try:
-        with partial.open("wb") as file:
-            for sequence in range(len(sequences.lengths)):
-                ids = sequences[sequence][:]
-                for piece in parser.divider.divide(ids.astype(np.int64), [Excerpt(ids, 0, len(ids), 0, sequence)]):
-                    if piece.start < piece.stop and (nodes := parser.parse(piece)) is not None:
-                        keys.append(_key(piece))
-                        offsets.append(offsets[-1] + nodes.size)
-                        file.write(nodes.tobytes())
-            file.write(bytes(-file.tell() % 8))
-            file.write((keys + offsets + array("q", [len(keys)])).tobytes())
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with written_whole(path) as partial, partial.open("wb") as file:
+        for sequence in range(len(sequences.lengths)):
+            ids = sequences[sequence][:]
+            for piece in parser.divider.divide(ids.astype(np.int64), [Excerpt(ids, 0, len(ids), 0, sequence)]):
+                if piece.start < piece.stop and (nodes := parser.parse(piece)) is not None:
+                    keys.append(_key(piece))
+                    offsets.append(offsets[-1] + nodes.size)
+                    file.write(nodes.tobytes())
+        file.write(bytes(-file.tell() % 8))
+        file.write((keys + offsets + array("q", [len(keys)])).tobytes())

@@ -14,10 +14,10 @@ from nemo_fim.corpus.preparing.merging import describe_settings
 from nemo_fim.corpus.preparing.options import PrepareOptions
 from nemo_fim.corpus.sources.records import SourceOptions
 from nemo_fim.errors import FIMError, nearest
-from nemo_fim.fim.families import fim_block
-from nemo_fim.fim.formats import FILE_HEADER_TOKENS, Format
-from nemo_fim.fim.settings import Settings, parse_settings
-from nemo_fim.fim.vocabulary import Vocabulary, bind
+from nemo_fim.formats.presets import FILE_HEADER_TOKENS, Format
+from nemo_fim.formats.resolver import resolve
+from nemo_fim.formats.settings import Settings
+from nemo_fim.formats.vocabulary import Vocabulary, bind
 from nemo_fim.streaming.documents import Documents, PreparedDocuments, SourceDocuments
 from nemo_fim.tokenizer.adapter import Tokenizer, opens_with_bos
 from nemo_fim.tokenizer.codec import Codec
@@ -88,11 +88,7 @@ def _bind(
 ) -> tuple[Settings, Vocabulary] | None:
     if fim is None or fim is False:
         return None
-    if fim is True or isinstance(fim, str):
-        fim = fim_block(tokenizer, prepared_format if fim is True else fim)
-    elif isinstance(fim, Mapping) and fim.get("format") is None and prepared_format not in (None, "starcoder"):
-        fim = fim_block(tokenizer, prepared_format) | {key: fim[key] for key in fim if key != "format"}
-    settings = parse_settings(fim)
+    settings = resolve(None if fim is True else fim, tokenizer, prepared_format)
     if settings.members:
         raise FIMError("fim.members is for a blend. Give each source a stream of its own instead.")
     settings = settings if split == "train" else settings.for_validation()

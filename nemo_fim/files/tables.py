@@ -13,10 +13,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from nemo_fim.corpus.sources.decoding import wide_encoding
-from nemo_fim.corpus.sources.json_lists import BadJSON, list_items
-from nemo_fim.corpus.sources.network import filesystem, is_remote, shown
 from nemo_fim.errors import FIMError, require
+from nemo_fim.files.decoding import wide_encoding
+from nemo_fim.files.json_lists import BadJSON, list_items
+from nemo_fim.files.network import filesystem, is_remote, redacted
 
 LONGEST_LINE = 64_000_000
 """In bytes. It limits an item of a JSON list too."""
@@ -64,7 +64,7 @@ def read_rows(
         try:
             yield from _json_rows(url, _open_lines(url, stack), part, skip)
         except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
-            raise FIMError(f"{shown(url)} is cut off or damaged ({error}). Copy or download it again.") from None
+            raise FIMError(f"{redacted(url)} is cut off or damaged ({error}). Copy or download it again.") from None
 
 
 def parts_of(path: str, size: int) -> list[tuple[int, int, int]] | None:
@@ -109,7 +109,7 @@ def _is_one_value(opening: bytes) -> bool:
 
 def _too_long(url: str, number: int) -> FIMError:
     return FIMError(
-        f"{shown(url)}, line {number}, is longer than {LONGEST_LINE // 10**6} MB, the limit for one JSON value. "
+        f"{redacted(url)}, line {number}, is longer than {LONGEST_LINE // 10**6} MB, the limit for one JSON value. "
         "Write the data as JSON Lines, with one file in each line."
     )
 
@@ -195,7 +195,7 @@ def _json_rows(url: str, file: Any, part: tuple[int, int, int] | None, skip: int
     elif _is_one_value(file.peek(_BLOCK)):
         value = _parse(url, 1, file.read(LONGEST_LINE))
         if value is None:
-            raise FIMError(f"{shown(url)} is not UTF-8. Save it as UTF-8.")
+            raise FIMError(f"{redacted(url)} is not UTF-8. Save it as UTF-8.")
         yield from [(Place(1, 1), value)][skip:]
         return
     for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), b""), first_number):
@@ -212,7 +212,7 @@ def _listed_rows(url: str, file: Any) -> Iterator[tuple[Place, Row]]:
         for number, (line, value) in enumerate(list_items(_blocks(file), LONGEST_LINE), 1):
             yield Place(number, line), _as_row(url, Place(number, line), value)
     except UnicodeDecodeError:
-        raise FIMError(f"{shown(url)} is not UTF-8. Save it as UTF-8.") from None
+        raise FIMError(f"{redacted(url)} is not UTF-8. Save it as UTF-8.") from None
     except BadJSON as bad:
         raise (_not_json(url, bad.line, bad.cause) if bad.cause else _too_long(url, bad.line)) from None
 
@@ -233,13 +233,13 @@ def _parse(url: str, number: int, content: bytes) -> Any:
 
 def _not_json(url: str, line: int, cause: str) -> FIMError:
     return FIMError(
-        f"{shown(url)}, line {line}, is not JSON ({cause}). Mend or delete the line, or copy the file again."
+        f"{redacted(url)}, line {line}, is not JSON ({cause}). Mend or delete the line, or copy the file again."
     )
 
 
 def _as_row(url: str, place: Place, value: Any) -> Row:
     if not isinstance(value, dict):
-        raise FIMError(f'{shown(url)}, {place}, is not a JSON object. Write rows such as {{"content": "..."}}.')
+        raise FIMError(f'{redacted(url)}, {place}, is not a JSON object. Write rows such as {{"content": "..."}}.')
     return value
 
 
@@ -249,7 +249,7 @@ def _parquet_file(url: str, file: BinaryIO) -> Any:
     except FIMError:
         raise
     except ValueError as error:
-        raise FIMError(f"{shown(url)} is cut off or is not Parquet ({error}) Copy or download it again.") from None
+        raise FIMError(f"{redacted(url)} is cut off or is not Parquet ({error}) Copy or download it again.") from None
 
 
 def _parquet_rows(
@@ -268,4 +268,4 @@ def _parquet_rows(
         ):
             yield Place(number, None), unread | row
     except ValueError as error:
-        raise FIMError(f"{shown(url)} is damaged ({error}). Copy or download it again.") from None
+        raise FIMError(f"{redacted(url)} is damaged ({error}). Copy or download it again.") from None

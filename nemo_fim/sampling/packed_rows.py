@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_fim.corpus.rows import pack
-from nemo_fim.datasets.stored import Sequences
+from nemo_fim.corpus.trained_ranges import pack
 from nemo_fim.errors import FIMError
 from nemo_fim.fim.draws import shuffler
 from nemo_fim.fim.pieces import Excerpt
 from nemo_fim.fim.sample import Sample
+from nemo_fim.sampling.sequences import Sequences
 
 logger = logging.getLogger(__name__)
 
@@ -34,9 +34,9 @@ class PackedRows:
             if not len(fitting):
                 raise FIMError(message)
             logger.warning(message)
-        dice = shuffler(key)
+        rng = shuffler(key)
         epochs = (samples or 0) * room // int(lengths[fitting].sum(dtype=np.int64)) + 1
-        self.order = np.concatenate([dice.permutation(fitting) for _ in range(epochs)])
+        self.order = np.concatenate([rng.permutation(fitting) for _ in range(epochs)])
         self.firsts = pack(lengths[self.order], room)
         self.samples_per_epoch = (len(self.firsts) - 1) / epochs
 

@@ -4,13 +4,12 @@ from bisect import bisect_right
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from nemo_fim.corpus.instructions.templates import Template, markup_in
 from nemo_fim.errors import FIMError, nearest
-from nemo_fim.fim.documents import Segment, encode_segments
-from nemo_fim.fim.families import fim_block
-from nemo_fim.fim.formats import FORMATS, required_tokens
-from nemo_fim.fim.prompt import build_prompt
-from nemo_fim.fim.settings import parse_settings
-from nemo_fim.instructions.templates import Template, markup_in
+from nemo_fim.formats.headers import Segment, encode_segments
+from nemo_fim.formats.presets import FORMATS, required_tokens
+from nemo_fim.formats.prompt import build_prompt
+from nemo_fim.formats.resolver import resolve
 from nemo_fim.tokenizer.adapter import Tokenizer
 from nemo_fim.tokenizer.codec import Codec
 
@@ -87,7 +86,7 @@ class RowEncoder:
         self.tokenizer, self._truncates = tokenizer, long_rows == "truncate"
         self._length = max_len or 1 << 30
         self._prompt_length = min(max_src_len or self._length, self._length - 1)
-        self._fim = parse_settings(fim_block(tokenizer, fim) if isinstance(fim, str) else fim) if fim else None
+        self._fim = resolve(fim, tokenizer) if fim else None
         names = [name for format in FORMATS.values() for name in required_tokens(format)]
         names += markup_in(template, tokenizer)
         reserved = (*map(tokenizer.token_id, names), tokenizer.bos)
@@ -139,7 +138,7 @@ class RowEncoder:
     def _encode(self, row: Row) -> tuple[list[int], list[int]]:
         codec = self._codec
         if row.is_fim:
-            self._fim = self._fim or parse_settings(fim_block(self.tokenizer, None))
+            self._fim = self._fim or resolve(None, self.tokenizer)
             built = build_prompt(self.tokenizer, row.first, row.second, fim=self._fim)
             return built.ids, [*codec.encode_unchecked(row.answer), built.stop_ids[0]]
         prompt, answer = self._render(row)

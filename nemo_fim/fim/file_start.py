@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from nemo_fim.fim.pieces import Piece
 from nemo_fim.fim.rulers import Position
-from nemo_fim.fim.vocabulary import Vocabulary
+from nemo_fim.formats.vocabulary import Vocabulary
 
 _LONGEST_HEADER = 4096
 """In tokens. A longer first line is code."""

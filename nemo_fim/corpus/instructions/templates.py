@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from nemo_fim.errors import FIMError
-from nemo_fim.fim.documents import Segment
+from nemo_fim.formats.headers import Segment
 from nemo_fim.tokenizer.adapter import Tokenizer, opens_with_bos, settings_of
 from nemo_fim.tokenizer.codec import Codec
 

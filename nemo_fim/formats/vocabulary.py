@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from nemo_fim.errors import FIMError, nearest
-from nemo_fim.fim.formats import FILE_HEADER_TOKENS, FORMATS, required_tokens
-from nemo_fim.fim.settings import Settings
+from nemo_fim.formats.presets import FILE_HEADER_TOKENS, FORMATS, required_tokens
+from nemo_fim.formats.settings import Settings
 from nemo_fim.tokenizer.adapter import Tokenizer, backend_of
 from nemo_fim.tokenizer.codec import Codec
 from nemo_fim.tokenizer.wrappers import host_disagreement

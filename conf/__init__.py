@@ -1,1 +1,0 @@
-"""Recipes and Hydra groups. Installed as nemo_fim.conf."""

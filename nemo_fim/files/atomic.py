@@ -1,0 +1,22 @@
+"""Writes a file or a folder so that it appears whole or not at all."""
+
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def written_whole(target: Path, *, overwrite: bool = True) -> Iterator[Path]:
+    """Yield an unused path beside `target`. The file or folder that is made there then takes its place."""
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:16]}.partial")
+    try:
+        yield partial
+        if overwrite or not target.exists():
+            partial.replace(target)
+    finally:
+        if partial.is_dir():
+            shutil.rmtree(partial, ignore_errors=True)
+        elif partial.exists():
+            partial.unlink()

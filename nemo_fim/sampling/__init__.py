@@ -1,0 +1,1 @@
+"""What sample `i` is made from: a window of code, or packed rows."""
