@@ -73,6 +73,8 @@ FORMATS = {
     "codegemma": replace(_BARRED, end="<|file_separator|>", bos=True, rate=0.8),
     "codestral": Format("[PREFIX]", "[SUFFIX]", psm=None, spm="S suffix P prefix middle", bos=True),
     "seed-coder": Format("<[fim-prefix]>", "<[fim-suffix]>", "<[fim-middle]>", psm=None, spm=SPM_V1),
+    "mellum": replace(_BIGCODE, psm=None, spm=SPM_V1, file_separator="<filename>", path_in_prefix=False),
+    "granite": replace(_BARRED, spm=None, pad="<|fim_pad|>"),
 }
 
 DEFAULT_FORMAT = replace(_BIGCODE, eod=None, pad=None)

@@ -4,9 +4,13 @@ The first of these that names a format wins:
 
 1. the caller's argument;
 2. what was stored with the data or the model: a prepared folder, a checkpoint or an imported folder;
-3. the vocabulary, unless the argument is a block. A block that names no format has StarCoder's sentinels.
+3. the note in a tokenizer that nemo-fim saved, which is how an adapter or an export keeps its format;
+4. the vocabulary.
+
+A block that names no format skips the last two, and has StarCoder's sentinels.
 """
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,14 +18,20 @@ from nemo_fim.errors import FIMError
 from nemo_fim.formats.presets import FILE_HEADER_TOKENS, FORMATS, required_tokens
 from nemo_fim.formats.settings import Settings, parse_settings
 from nemo_fim.formats.vocabulary import fitting_formats
-from nemo_fim.tokenizer.adapter import Tokenizer
+from nemo_fim.tokenizer.adapter import Tokenizer, with_changes
+from nemo_fim.tokenizer.end_tokens import base_eod
+from nemo_fim.tokenizer.notes import noted, with_notes
 from nemo_fim.tokenizer.saving import with_special_tokens
+
+logger = logging.getLogger(__name__)
 
 
 def resolve(fim: Any, tokenizer: Tokenizer, stored_format: str | None = None, **changes: Any) -> Settings:
     """The settings that `fim` stands for: a block, a format's name, or None. `changes` are further keys of a block."""
+    if fim is None and stored_format is None and isinstance(defined := noted(tokenizer, "format"), Mapping):
+        fim = {"format": defined, "extra_tokens": {"eod": tokenizer.detokenize([tokenizer.eod])}}
     if fim is None:
-        if stored_format is None and not fitting_formats(tokenizer):
+        if stored_format is None and not noted(tokenizer, "format") and not fitting_formats(tokenizer):
             raise FIMError(f"{tokenizer.name} has the sentinels of no known format, so it cannot fill in a middle.")
         fim = stored_format or default_format(tokenizer)
     block = complete_block(fim, stored_format, tokenizer.detokenize([tokenizer.eod]))
@@ -44,20 +54,45 @@ def complete_block(fim: Any, stored_format: str | None, eod: str | None) -> Any:
 
 
 def default_format(tokenizer: Tokenizer) -> str:
-    """A vocabulary settles the format only if the ones that it fits write a single file alike."""
+    """The noted format, else the vocabulary's. That settles it only if the ones that fit write a single file alike."""
+    if (name := noted(tokenizer, "format")) is not None:
+        if not isinstance(name, str) or name not in FORMATS:
+            raise FIMError(f"{tokenizer.name} was trained in the format {name}, which is no preset. Give --format.")
+        return name
     fitting = fitting_formats(tokenizer)
     if len({(FORMATS[name].prefix, FORMATS[name].end) for name in fitting}) > 1:
         raise FIMError(f"{tokenizer.name} fits the formats {', '.join(fitting)}. Name its own with --format.")
+    if "mellum" in fitting:
+        return "mellum"
     lacks_headers = None in map(tokenizer.token_id, FILE_HEADER_TOKENS)
     return min(fitting, key=lambda name: FORMATS[name].file_header and lacks_headers, default="starcoder")
 
 
+def choose_format(
+    tokenizer: Tokenizer, requested: str | None, stored_format: str | None = None
+) -> tuple[Tokenizer, str]:
+    """The tokenizer to train with, and its format's name. A chat model's is given its base model's EOD.
+
+    `stored_format` is that of the imported or prepared folder which the tokenizer must match. Its EOD then stays.
+    """
+    name = requested or stored_format or default_format(tokenizer)
+    if (eod := base_eod(tokenizer)) == tokenizer.eod:
+        return tokenizer, name
+    found = f"{tokenizer.name} ends a chat turn with {tokenizer.detokenize([tokenizer.eod])}"
+    usual = tokenizer.detokenize([eod])
+    if stored_format:
+        logger.warning("%s, and code will end so too. To end it in %s, import or prepare it again.", found, usual)
+        return tokenizer, name
+    logger.warning("%s. Code and middles will end in %s, as they did for its base model.", found, usual)
+    return with_changes(tokenizer, eod=eod), name
+
+
 def with_format(tokenizer: Tokenizer, name: str, headers: bool = True) -> tuple[Tokenizer, list[str]]:
-    """The tokenizer with every token that a format's documents use, and the ones that had to be added."""
+    """The tokenizer with a note of the format and every token that its documents use, and the tokens that are new."""
     format = FORMATS[name]
     names = required_tokens(format)
     if format.pad and tokenizer.token_id(format.prefix) is None:
         names.append(format.pad)
     if headers and format.file_header:
         names += FILE_HEADER_TOKENS
-    return with_special_tokens(tokenizer, names)
+    return with_special_tokens(with_notes(tokenizer, format=name, layout=None), names)

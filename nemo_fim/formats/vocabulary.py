@@ -10,6 +10,8 @@ from nemo_fim.tokenizer.adapter import Tokenizer, backend_of
 from nemo_fim.tokenizer.codec import Codec
 from nemo_fim.tokenizer.wrappers import host_disagreement
 
+_MELLUM_VOCAB_SIZE = 98_304
+
 
 @dataclass(frozen=True)
 class Vocabulary:
@@ -61,7 +63,9 @@ def bind(settings: Settings, tokenizer: Tokenizer, host: Any = None) -> Vocabula
         )
 
     every_format = (format, *FORMATS.values())
-    separators = present(*(each.file_separator for each in every_format))
+    # <filename> separates Mellum's files. In any other format it is a field of StarCoder's header line.
+    usual_separators = {each.file_separator for each in FORMATS.values()}.difference(FILE_HEADER_TOKENS)
+    separators = present(format.file_separator, *usual_separators)
     headers = separators | present(*FILE_HEADER_TOKENS, *(each.repository_token for each in every_format))
     reserved = headers | present(
         *roles.values(), *(name for each in every_format for name in (each.pad, *required_tokens(each)))
@@ -80,7 +84,16 @@ def bind(settings: Settings, tokenizer: Tokenizer, host: Any = None) -> Vocabula
 
 
 def fitting_formats(tokenizer: Tokenizer) -> list[str]:
-    return [name for name, format in FORMATS.items() if None not in map(tokenizer.token_id, required_tokens(format))]
+    """Mellum has StarCoder's sentinels and Granite has Qwen's, so these two fit only a vocabulary like their own."""
+    is_like_its_own = {
+        "mellum": tokenizer.vocab_size == _MELLUM_VOCAB_SIZE,
+        "granite": tokenizer.token_id("<|end_of_text|>") is not None,
+    }
+    return [
+        name
+        for name, format in FORMATS.items()
+        if None not in map(tokenizer.token_id, required_tokens(format)) and is_like_its_own.get(name, True)
+    ]
 
 
 def _one_token(key: str, name: str, tokenizer: Tokenizer, host: Any) -> int:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from nemo_fim.tokenizer.backend import Backend
@@ -13,9 +14,16 @@ class Tokenizer:
     """Has what megatron-core's datasets ask of a tokenizer."""
 
     def __init__(
-        self, backend: Backend, name: str, eod: int, bos: int | None, saved_settings: Mapping[str, Any] | None = None
+        self,
+        backend: Backend,
+        name: str,
+        eod: int,
+        bos: int | None,
+        saved_settings: Mapping[str, Any] | None = None,
+        companion_files: Iterable[Path] = (),
     ) -> None:
         self._backend = backend
+        self._companion_files = tuple(companion_files)
         self._saved_settings = dict(saved_settings or {})
         self.name = name
         self.eod = eod
@@ -56,6 +64,24 @@ class Tokenizer:
 def settings_of(tokenizer: Tokenizer) -> dict[str, Any]:
     """What transformers saves in tokenizer_config.json."""
     return tokenizer._saved_settings
+
+
+def companion_files(tokenizer: Tokenizer) -> tuple[Path, ...]:
+    """The same vocabulary in other forms, which lay beside its file. Slow tokenizers and llama.cpp read them."""
+    return tokenizer._companion_files
+
+
+def with_changes(tokenizer: Tokenizer, **changes: Any) -> Tokenizer:
+    """A copy in which some arguments of `Tokenizer` differ."""
+    arguments = {
+        "backend": tokenizer._backend,
+        "name": tokenizer.name,
+        "eod": tokenizer.eod,
+        "bos": tokenizer.bos,
+        "saved_settings": tokenizer._saved_settings,
+        "companion_files": tokenizer._companion_files,
+    }
+    return Tokenizer(**arguments | changes)
 
 
 def opens_with_bos(tokenizer: Tokenizer) -> bool:

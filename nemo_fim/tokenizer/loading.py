@@ -2,13 +2,17 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from nemo_fim.errors import FIMError
 from nemo_fim.tokenizer.adapter import Tokenizer
 from nemo_fim.tokenizer.backend import Backend
+from nemo_fim.tokenizer.end_tokens import DOCUMENT_ENDS
 from nemo_fim.tokenizer.huggingface import HuggingFaceBackend, byte_alphabet
+from nemo_fim.tokenizer.model_files import find_file
+from nemo_fim.tokenizer.notes import NOTES_KEY, ORIGINAL_SETTINGS
 from nemo_fim.tokenizer.sentencepiece import SentencePieceBackend
 from nemo_fim.tokenizer.wrappers import adapt
 
@@ -20,7 +24,7 @@ STARCODER_SPECIALS = (
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model")
 _SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json")
 _TEMPLATE_FILE = "chat_template.jinja"
-_USUAL_END_TOKENS = ("<|endoftext|>", "</s>", "<eos>", "<|end_of_text|>", "<｜end▁of▁sentence｜>")
+_COMPANION_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
 
 
 def load_tokenizer(name_or_path: str | os.PathLike[str], *, eod: str | None = None) -> Tokenizer:
@@ -31,14 +35,17 @@ def load_tokenizer(name_or_path: str | os.PathLike[str], *, eod: str | None = No
     """
     name = os.fspath(name_or_path)
     backend: Backend
+    companions: list[Path] = []
     if name == BUILT_IN and not os.path.exists(name):
         backend, settings = _byte_backend(), {}
     else:
         path = _locate(name)
         backend, settings = _read_backend(path), _read_settings(path.parent)
+        if path.name == "tokenizer.json":
+            companions = [file for each in _COMPANION_FILES if (file := path.with_name(each).absolute()).is_file()]
 
     named_end = eod or settings.get("eos_token")
-    candidates = [named_end] if named_end else _USUAL_END_TOKENS
+    candidates = [named_end] if named_end else DOCUMENT_ENDS
     end = next((token for token in map(backend.token_id, candidates) if token is not None), None)
     if end is None:
         raise FIMError(
@@ -46,7 +53,7 @@ def load_tokenizer(name_or_path: str | os.PathLike[str], *, eod: str | None = No
             "Name one of its tokens as eos_token in tokenizer_config.json, or pass eod= to load_tokenizer."
         )
     bos = backend.token_id(settings.get("bos_token") or "<s>")
-    return Tokenizer(backend, name, end, bos if bos in backend.special else None, settings)
+    return Tokenizer(backend, name, end, bos if bos in backend.special else None, _as_original(settings), companions)
 
 
 def as_tokenizer(given: Any) -> Tokenizer:
@@ -55,19 +62,21 @@ def as_tokenizer(given: Any) -> Tokenizer:
 
 
 def _locate(name: str) -> Path:
-    """The vocabulary file of a tokenizer, downloaded with its settings if it is not on disk."""
-    path = Path(name).expanduser()
-    if path.is_file():
+    """The vocabulary file of a tokenizer, downloaded with the files beside it if it is not on disk."""
+    if (path := Path(name).expanduser()).is_file():
         return path
-    if not path.is_dir():
-        path = _download(name)
-    for file_name in _VOCABULARY_FILES:
-        if (path / file_name).is_file():
-            return path / file_name
-    raise FIMError(
-        f"Tokenizer {name} has no {' or '.join(_VOCABULARY_FILES)}. "
-        "Write one with transformers: AutoTokenizer.from_pretrained(...).save_pretrained(folder)."
-    )
+    found = next(filter(None, (find_file(name, file_name) for file_name in _VOCABULARY_FILES)), None)
+    if found is None:
+        raise FIMError(
+            f"Tokenizer {name} has no {' or '.join(_VOCABULARY_FILES)}. "
+            "Write one with transformers: AutoTokenizer.from_pretrained(...).save_pretrained(folder)."
+        )
+    for file_name in (*_SETTINGS_FILES, _TEMPLATE_FILE):
+        find_file(name, file_name)
+    for file_name in _COMPANION_FILES:
+        with suppress(FIMError):  # no id depends on these
+            find_file(name, file_name)
+    return found
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:
@@ -81,30 +90,20 @@ def _read_settings(folder: Path) -> dict[str, Any]:
                 raise FIMError(f"{path} is not a JSON object ({error}). Save the tokenizer again.") from error
     if (template := folder / _TEMPLATE_FILE).is_file():
         settings["chat_template"] = template.read_text(encoding="utf-8-sig")
+    if not isinstance(settings.get(NOTES_KEY, {}), dict):
+        raise FIMError(f"{folder / _SETTINGS_FILES[-1]} has a damaged {NOTES_KEY!r}. Delete that key.")
     return {
         key: value["content"] if key.endswith("_token") and isinstance(value, dict) else value
         for key, value in settings.items()
     }
 
 
-def _download(name: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    def fetch(file_name: str) -> Path | Exception:
-        try:
-            return Path(hf_hub_download(name, file_name))
-        except Exception as error:  # the hub's errors share no base class across its versions
-            return error
-
-    for file_name in _VOCABULARY_FILES:
-        if isinstance(found := fetch(file_name), Path):
-            for settings_file in (*_SETTINGS_FILES, _TEMPLATE_FILE):
-                fetch(settings_file)
-            return found.parent
-    raise FIMError(
-        f"Tokenizer {name!r} is not a file or folder, and did not download from huggingface.co "
-        f"({type(found).__name__}). Check the name, and set HF_TOKEN if the model is gated."
-    )
+def _as_original(settings: dict[str, Any]) -> dict[str, Any]:
+    """Undoes what `save_tokenizer` changed for training."""
+    notes = dict(settings.get(NOTES_KEY, {}))
+    if (original := notes.pop(ORIGINAL_SETTINGS, None)) is None:
+        return settings
+    return settings | original | {NOTES_KEY: notes}
 
 
 def _read_backend(path: Path) -> Backend:

@@ -1,13 +1,19 @@
-"""Adds missing special tokens to a tokenizer, and saves a copy that NeMo and transformers load."""
+"""Adds missing special tokens to a tokenizer, and saves the copy that training reads."""
 
 import json
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from nemo_fim.tokenizer.adapter import Tokenizer, backend_of, settings_of
+from nemo_fim.tokenizer.adapter import Tokenizer, backend_of, companion_files, opens_with_bos, settings_of, with_changes
 from nemo_fim.tokenizer.backend import Backend
 from nemo_fim.tokenizer.huggingface import HuggingFaceBackend
+from nemo_fim.tokenizer.notes import NOTES_KEY, ORIGINAL_SETTINGS
 from nemo_fim.tokenizer.sentencepiece import SentencePieceBackend, with_control_symbols
+
+PLAIN_CLASS = "PreTrainedTokenizerFast"
+"""Reads tokenizer.json as it stands, in every version of transformers and where NeMo asks for a slow tokenizer."""
 
 _KEPT_SETTINGS = ("chat_template", "model_max_length", "add_bos_token")
 _KEPT_TOKENS = ("pad_token", "unk_token")
@@ -27,12 +33,22 @@ def with_special_tokens(tokenizer: Tokenizer, names: Iterable[str]) -> tuple[Tok
     else:
         assert isinstance(old, SentencePieceBackend), "load_tokenizer returns one of these two"
         new = SentencePieceBackend(with_control_symbols(old.serialized, missing), {})
-    return Tokenizer(new, tokenizer.name, tokenizer.eod, tokenizer.bos, settings_of(tokenizer)), missing
+    return with_changes(tokenizer, backend=new), missing
 
 
 def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> Path:
-    """Returns the vocabulary's file."""
-    folder.mkdir(parents=True, exist_ok=True)
+    """Save a copy that gives NeMo our ids, with EOD as its EOS. Returns the vocabulary's file.
+
+    The original's other settings go into a note, from which an export restores them.
+    """
+    original, settings = dict(settings_of(tokenizer)), training_settings(tokenizer)
+    notes = original.pop(NOTES_KEY, {})
+    if differing := {key: value for key, value in original.items() if settings.get(key) != value}:
+        notes = notes | {ORIGINAL_SETTINGS: differing}
+    return write_tokenizer(tokenizer, settings | ({NOTES_KEY: notes} if notes else {}), folder)
+
+
+def training_settings(tokenizer: Tokenizer) -> dict[str, Any]:
     backend, saved = backend_of(tokenizer), settings_of(tokenizer)
     settings = {key: saved[key] for key in _KEPT_SETTINGS if key in saved}
     settings |= {key: saved[key] for key in _KEPT_TOKENS if tokenizer.token_id(saved.get(key) or "") is not None}
@@ -40,16 +56,26 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> Path:
         if token is not None:
             settings[key] = tokenizer.detokenize([token])
     if isinstance(backend, HuggingFaceBackend):
-        # This class reads tokenizer.json as it stands, even where NeMo asks for a slow tokenizer.
-        settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-        settings["model_input_names"] = ["input_ids", "attention_mask"]
-        path, content = folder / "tokenizer.json", backend.serialized.encode()
+        settings |= {"tokenizer_class": PLAIN_CLASS, "clean_up_tokenization_spaces": False}
+        return settings | {"model_input_names": ["input_ids", "attention_mask"]}
+    # transformers reads a control symbol from text only if it is listed.
+    listed = {str(token): {"content": tokenizer.detokenize([token]), "special": True} for token in backend.special}
+    return settings | {"tokenizer_class": "LlamaTokenizer", "legacy": False, "added_tokens_decoder": listed}
+
+
+def write_tokenizer(tokenizer: Tokenizer, settings: dict[str, Any], folder: Path) -> Path:
+    """Returns the vocabulary's file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    backend = backend_of(tokenizer)
+    if isinstance(backend, HuggingFaceBackend):
+        bos = tokenizer.bos if opens_with_bos(tokenizer) else None
+        path, content = folder / "tokenizer.json", backend.for_saving(bos).encode()
     else:
         assert isinstance(backend, SentencePieceBackend), "load_tokenizer returns one of these two"
-        # transformers reads a control symbol from text only if it is listed.
-        listed = {str(token): {"content": tokenizer.detokenize([token]), "special": True} for token in backend.special}
-        settings |= {"tokenizer_class": "LlamaTokenizer", "legacy": False, "added_tokens_decoder": listed}
         path, content = folder / "tokenizer.model", backend.serialized
     path.write_bytes(content)
+    for file in companion_files(tokenizer):
+        if file != (copy := folder.absolute() / file.name):
+            shutil.copyfile(file, copy)
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
     return path

@@ -11,7 +11,7 @@ from nemo_fim.tokenizer.backend import Encoder, sentencepiece_bytes
 
 # Field numbers and values from sentencepiece_model.proto.
 _PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
-_PIECE_TYPE, _CONTROL, _USER_DEFINED = 3, 3, 4
+_PIECE_TYPE, _NORMAL, _CONTROL, _USER_DEFINED = 3, 1, 3, 4
 _MODEL_TYPE, _BPE = 3, 2
 _ADD_DUMMY_PREFIX, _REMOVE_EXTRA_WHITESPACES = 3, 4
 
@@ -46,7 +46,7 @@ class SentencePieceBackend:
         fields, index = [], 0
         for number, value in _fields(self.serialized):
             if number == _PIECES:
-                if index in reserved and dict(_fields(value)).get(_PIECE_TYPE) == _USER_DEFINED:
+                if index in reserved and dict(_fields(value)).get(_PIECE_TYPE, _NORMAL) in (_NORMAL, _USER_DEFINED):
                     value += _field(_PIECE_TYPE, _CONTROL)
                 index += 1
             fields.append(_field(number, value))

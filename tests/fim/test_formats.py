@@ -29,6 +29,8 @@ SEQUENCES = {
     },
     "codestral": {"spm": f"<s>[SUFFIX]ZZZ[PREFIX]AAAm{EOS}"},
     "seed-coder": {"spm": f"<[fim-suffix]>ZZZ<[fim-prefix]>AAA<[fim-middle]>m{EOS}"},
+    "mellum": {"spm": f"<fim_suffix>ZZZ<fim_prefix>AAA<fim_middle>m{EOS}"},
+    "granite": {"psm": f"<|fim_prefix|>AAA<|fim_suffix|>ZZZ<|fim_middle|>m{EOS}"},
 }
 CASES = [(name, layout) for name, layouts in SEQUENCES.items() for layout in layouts]
 
@@ -79,6 +81,11 @@ def test_the_prompt_is_a_prefix_of_the_training_sequence(kits, kind, name, layou
             "<|repo_name|>r\n<|file_sep|>a.py\nx\n<|file_sep|>b.py\n<|fim_prefix|> A<|fim_suffix|>Z<|fim_middle|>",
         ),
         (
+            "mellum",
+            ["<filename>", "a.py\nx\n", "<filename>", "b.py\n AmZ"],
+            "<filename>a.py\nx\n<filename>b.py\n<fim_suffix>Z<fim_prefix> A<fim_middle>",
+        ),
+        (
             "starcoder",
             ["<reponame>", "r", "<filename>", "a.py\nx\n", EOS, "<reponame>", "r", "<filename>", "b.py\n AmZ"],
             f"<reponame>r<filename>a.py\nx\n{EOS}<fim_prefix><reponame>r<filename>b.py\n A<fim_suffix>Z<fim_middle>",
@@ -88,7 +95,7 @@ def test_the_prompt_is_a_prefix_of_the_training_sequence(kits, kind, name, layou
 @pytest.mark.parametrize("kind", ["starcoder", "qwen"])
 def test_a_prompt_with_other_files_is_a_prefix_too(kits, kind, name, segments, text):
     kit = kits(kind)
-    transform = make_transform(kit, format=name, spm_rate=0)
+    transform = make_transform(kit, format=name, spm_rate=int(name == "mellum"))
     samples = sample_with_middle(kit, transform, kit.document(*segments), "m", "Z")
     sample = next(sample for sample in samples if len(sample.examples) == 1)
     prompt = build_prompt(kit.tokenizer, " A", "Z", fim=name, path="b.py", repository="r", files={"a.py": "x\n"})
