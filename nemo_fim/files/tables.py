@@ -26,7 +26,7 @@ _JSON_SUFFIXES = tuple(
 _PARQUET_SUFFIXES = (".parquet", ".pq")
 _BLOCK = 1 << 20
 
-Row = dict[str, Any] | None
+Fields = dict[str, Any] | None
 """None for a line that is not UTF-8."""
 
 
@@ -52,7 +52,7 @@ def is_parquet(url: str) -> bool:
 
 def read_rows(
     url: str, part: tuple[int, int, int] | None = None, columns: Collection[str] | None = None, skip: int = 0
-) -> Iterator[tuple[Place, Row]]:
+) -> Iterator[tuple[Place, Fields]]:
     """Each row with its place. `part` comes from `parts_of`. Other `columns` may be None.
 
     The first `skip` rows are passed over as cheaply as the format allows.
@@ -185,7 +185,7 @@ def _unzstd(file: BinaryIO) -> Iterator[bytes]:
         raise EOFError("its last frame does not end")
 
 
-def _json_rows(url: str, file: Any, part: tuple[int, int, int] | None, skip: int) -> Iterator[tuple[Place, Row]]:
+def _json_rows(url: str, file: Any, part: tuple[int, int, int] | None, skip: int) -> Iterator[tuple[Place, Fields]]:
     position, stop, first_number = part or (0, None, 1)
     if position:
         file.seek(position)
@@ -207,7 +207,7 @@ def _json_rows(url: str, file: Any, part: tuple[int, int, int] | None, skip: int
             return
 
 
-def _listed_rows(url: str, file: Any) -> Iterator[tuple[Place, Row]]:
+def _listed_rows(url: str, file: Any) -> Iterator[tuple[Place, Fields]]:
     try:
         for number, (line, value) in enumerate(list_items(_blocks(file), LONGEST_LINE), 1):
             yield Place(number, line), _as_row(url, Place(number, line), value)
@@ -237,7 +237,7 @@ def _not_json(url: str, line: int, cause: str) -> FIMError:
     )
 
 
-def _as_row(url: str, place: Place, value: Any) -> Row:
+def _as_row(url: str, place: Place, value: Any) -> Fields:
     if not isinstance(value, dict):
         raise FIMError(f'{redacted(url)}, {place}, is not a JSON object. Write rows such as {{"content": "..."}}.')
     return value
@@ -254,7 +254,7 @@ def _parquet_file(url: str, file: BinaryIO) -> Any:
 
 def _parquet_rows(
     url: str, file: BinaryIO, part: tuple[int, int, int] | None, columns: Collection[str] | None, skip: int
-) -> Iterator[tuple[Place, Row]]:
+) -> Iterator[tuple[Place, Fields]]:
     table = _parquet_file(url, file)
     start, stop, first_number = part or (0, table.num_row_groups, 1)
     while start < stop and skip >= (rows := table.metadata.row_group(start).num_rows):

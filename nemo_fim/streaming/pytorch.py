@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_fim.streaming.peers import Peers, StoreAddress, store_address
-from nemo_fim.streaming.stream import NumpyFIMStream, Position, ReaderId
+from nemo_fim.streaming.stream import Bookmark, NumpyFIMStream, ReaderId
 
 
 class FIMStream(NumpyFIMStream, torch.utils.data.IterableDataset):
@@ -30,15 +30,13 @@ class FIMStream(NumpyFIMStream, torch.utils.data.IterableDataset):
         worker = torch.utils.data.get_worker_info()
         return ReaderId(*self._ranks or self._job()[:2], *((worker.id, worker.num_workers) if worker else ()))
 
-    def _items(self, reader_id: ReaderId, position: Position) -> Iterator[dict[str, Any]]:
+    def _items(self, reader: ReaderId, position: Bookmark) -> Iterator[dict[str, Any]]:
         _rank, processes, address = self._job()
         peers = None
-        if address and 1 < reader_id.world_size <= processes and self._epochs is not None:
-            facts = (self._identity, position.first_epoch, self._epochs, self._max_samples, reader_id[1:])
-            peers = Peers(
-                address, hashlib.sha256(ascii(facts).encode()).hexdigest(), reader_id.rank, reader_id.world_size
-            )
-        for sample in self._samples(reader_id, position, peers and peers.announce):
+        if address and 1 < reader.world_size <= processes and self._epochs is not None:
+            facts = (self._identity, position.first_epoch, self._epochs, self._max_samples, reader[1:])
+            peers = Peers(address, hashlib.sha256(ascii(facts).encode()).hexdigest(), reader.rank, reader.world_size)
+        for sample in self._samples(reader, position, peers and peers.announce):
             yield self._tensors(sample)
         if peers:
             peers.announce(position.served, is_final=True)

@@ -25,11 +25,18 @@ _SMALL_SOURCE = 32_000_000
 """In bytes. Every reader goes through all of a source this small, which shares it out most evenly."""
 
 
-class Reader(NamedTuple):
+class ReaderId(NamedTuple):
     """One loader worker of one rank."""
 
-    number: int
-    total: int
+    rank: int
+    world_size: int
+    worker: int = 0
+    workers: int = 1
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """Its number among the job's readers, and their count."""
+        return self.worker * self.world_size + self.rank, self.workers * self.world_size
 
 
 class Cursor(NamedTuple):
@@ -65,7 +72,7 @@ class RoundMaker:
     shuffle: bool
     buffer_bytes: int
 
-    def rounds(self, reader: Reader, start: Cursor) -> Iterator[Round]:
+    def rounds(self, reader: ReaderId, start: Cursor) -> Iterator[Round]:
         """From the cursor to the end of its epoch."""
         kept, size, skipped = [], 0, Counter[str]()
         for item, following in self._items(reader, start):
@@ -76,21 +83,21 @@ class RoundMaker:
                     start, kept, size, skipped = following, [], 0, Counter()
         yield self._round(reader, start, kept, skipped)
 
-    def _items(self, reader: Reader, start: Cursor) -> Iterator[tuple[Any, Cursor]]:
+    def _items(self, reader: ReaderId, start: Cursor) -> Iterator[tuple[Any, Cursor]]:
         """The reader's own items, each with the cursor after it."""
         skip = start.item
-        for position, share in list(enumerate(self._shares(reader, start.epoch)))[start.share :]:
+        for share_number, share in list(enumerate(self._shares(reader, start.epoch)))[start.share :]:
             for number, item in enumerate(self.documents.read(share.shard, skip), skip):
                 if number % share.stride == share.first:
-                    yield item, Cursor(start.epoch, position, number + 1)
+                    yield item, Cursor(start.epoch, share_number, number + 1)
             skip = 0
 
-    def _shares(self, reader: Reader, epoch: int) -> list[Share]:
+    def _shares(self, reader: ReaderId, epoch: int) -> list[Share]:
         """Whole shards are dealt out in turn. Each of those left over is divided among several readers."""
-        sizes, (index, total) = self.documents.sizes, reader
+        sizes, (index, total) = self.documents.sizes, reader.place
         order = self._order(len(sizes), "shards", epoch)
         if sum(sizes) <= _SMALL_SOURCE:
-            return [Share(shard, (index + position) % total, total) for position, shard in enumerate(order)]
+            return [Share(shard, (index + turn) % total, total) for turn, shard in enumerate(order)]
         left_over = len(order) % total
         shares = [Share(shard) for shard in order[left_over:][index::total]]
         if left_over:
@@ -98,9 +105,9 @@ class RoundMaker:
             shares.append(Share(order[which], turn, len(range(which, total, left_over))))
         return shares
 
-    def _round(self, reader: Reader, start: Cursor, kept: Sequence[Any], skipped: Counter[str]) -> Round:
+    def _round(self, reader: ReaderId, start: Cursor, kept: Sequence[Any], skipped: Counter[str]) -> Round:
         documents, checksum = self.documents.encode(kept, skipped), 0
-        documents = [documents[at] for at in self._order(len(documents), "documents", *reader, *start)]
+        documents = [documents[at] for at in self._order(len(documents), "documents", *reader.place, *start)]
         for document in documents:
             checksum = zlib.crc32(document.ids.data, checksum)
         if self.fim is None:
@@ -110,10 +117,13 @@ class RoundMaker:
             nodes = None
             if settings.uses("syntax"):
                 nodes = NodeParser(vocabulary, settings.language, [document.languages for document in documents])
-            transform = Transform(settings, vocabulary, Draws(*self.key, *reader, *start), nodes)
+            transform = Transform(settings, vocabulary, Draws(*self.key, *reader.place, *start), nodes)
             samples = list(_transformed([document.ids for document in documents], transform, self.length))
         return Round(
-            start, [samples[at] for at in self._order(len(samples), "samples", *reader, *start)], checksum, skipped
+            start,
+            [samples[at] for at in self._order(len(samples), "samples", *reader.place, *start)],
+            checksum,
+            skipped,
         )
 
     def _order(self, count: int, *place: Any) -> list[int]:

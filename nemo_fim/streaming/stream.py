@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ from nemo_fim.errors import FIMError
 from nemo_fim.fim.sample import IGNORED, Sample
 from nemo_fim.streaming.arguments import open_documents, whole_number
 from nemo_fim.streaming.prefetch import prefetched
-from nemo_fim.streaming.rounds import Cursor, Reader, Round, RoundMaker
+from nemo_fim.streaming.rounds import Cursor, ReaderId, Round, RoundMaker
 
 logger = logging.getLogger(__name__)
 
@@ -24,17 +24,8 @@ STATE_VERSION = 1
 Source = str | os.PathLike[str]
 
 
-class ReaderId(NamedTuple):
-    """Which of a job's readers this is."""
-
-    rank: int
-    world_size: int
-    worker: int = 0
-    workers: int = 1
-
-
 @dataclass
-class Position:
+class Bookmark:
     first_epoch: int
     cursor: Cursor
     """Where the current round starts."""
@@ -86,18 +77,18 @@ class NumpyFIMStream:
         self._epochs, self._max_samples = epochs, max_samples
         self._identity = opened.identity | {"sequence_length": sequence_length, "split": split, "seed": int(seed)}
         self._identity |= {"shuffle": shuffle, "buffer_bytes": buffer_bytes}
-        self._position, self._resumes = Position(0, Cursor(0)), False
+        self._position, self._resumes = Bookmark(0, Cursor(0)), False
         self.skipped: Counter[str] = Counter()
         """By reason, the files and rows that this process's latest iteration has passed over."""
 
     def set_epoch(self, epoch: int) -> None:
         """The next iteration starts with this epoch, which has its own order and cuts."""
         if whole_number("epoch", epoch, 0) != self._position.first_epoch:
-            self._position, self._resumes = Position(int(epoch), Cursor(int(epoch))), False
+            self._position, self._resumes = Bookmark(int(epoch), Cursor(int(epoch))), False
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         first = self._position.first_epoch
-        self._position = replace(self._position) if self._resumes else Position(first, Cursor(first))
+        self._position = replace(self._position) if self._resumes else Bookmark(first, Cursor(first))
         self._resumes, self.skipped = False, Counter()
         return self._items(self._reader_id(), self._position)
 
@@ -111,11 +102,8 @@ class NumpyFIMStream:
     def state_dict(self) -> dict[str, Any]:
         """Plain values that say where this reader is. With a loader's workers, use `StatefulDataLoader`."""
         position = vars(self._position) | {"cursor": list(self._position.cursor)}
-        return {
-            "version": STATE_VERSION,
-            "identity": self._identity | self._reader_id()._asdict(),
-            "position": position,
-        }
+        identity = self._identity | self._reader_id()._asdict()
+        return {"version": STATE_VERSION, "identity": identity, "position": position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next iteration goes on from there."""
@@ -127,21 +115,19 @@ class NumpyFIMStream:
         changed = (key for key, was in state["identity"].items() if key in now and was != now[key])
         if changes := "; ".join(f"{key} was {state['identity'][key]!r} and is now {now[key]!r}" for key in changed):
             raise FIMError(f"The state is from another stream: {changes}. Restore the old values, or start afresh.")
-        self._position, self._resumes = Position(**state["position"]), True
+        self._position, self._resumes = Bookmark(**state["position"]), True
         self._position.cursor = Cursor(*self._position.cursor)
 
     def _reader_id(self) -> ReaderId:
         return ReaderId(*self._ranks or (0, 1))
 
-    def _items(self, reader_id: ReaderId, position: Position) -> Iterator[dict[str, Any]]:
-        return map(self._arrays, self._samples(reader_id, position))
+    def _items(self, reader: ReaderId, position: Bookmark) -> Iterator[dict[str, Any]]:
+        return map(self._arrays, self._samples(reader, position))
 
-    def _samples(self, reader_id: ReaderId, position: Position, announce: Any = None) -> Iterator[Sample]:
+    def _samples(self, reader: ReaderId, position: Bookmark, announce: Any = None) -> Iterator[Sample]:
         """`position` is kept up to date. `announce` is told how many samples are certain to come in all."""
-        reader = Reader(
-            reader_id.worker * reader_id.world_size + reader_id.rank, reader_id.workers * reader_id.world_size
-        )
-        quota = len(range(reader.number, self._max_samples or 1 << 62, reader.total))
+        number, readers = reader.place
+        quota = len(range(number, self._max_samples or 1 << 62, readers))
         with closing(prefetched(self._rounds(reader, position.first_epoch, position.cursor))) as rounds:
             while position.served < quota and (current := next(rounds, None)):
                 if current.start != position.cursor:
@@ -158,23 +144,24 @@ class NumpyFIMStream:
                     position.served += 1
                     yield sample
 
-    def _rounds(self, reader: Reader, first_epoch: int, cursor: Cursor) -> Iterator[Round]:
+    def _rounds(self, reader: ReaderId, first_epoch: int, cursor: Cursor) -> Iterator[Round]:
+        number, readers = reader.place
         while self._epochs is None or cursor.epoch < first_epoch + self._epochs:
             is_empty, skipped = cursor == Cursor(cursor.epoch), Counter[str]()
             for current in self._maker.rounds(reader, cursor):
                 is_empty, skipped = is_empty and not current.samples, skipped + current.skipped
                 yield current
             counts = ", ".join(f"{count:,} {reason}" for reason, count in skipped.most_common())
-            if is_empty and (reader.total == 1 or self._epochs is None):
+            if is_empty and (readers == 1 or self._epochs is None):
                 fix = (
                     "Raise valid_fraction" if self._identity["split"] == "valid" else "Check include, exclude and keep"
                 )
-                fix += ", or use fewer workers" * (reader.total > 1)
+                fix += ", or use fewer workers" * (readers > 1)
                 raise FIMError(
-                    f"The {self._identity['split']} split has no documents for reader {reader.number + 1} of "
-                    f"{reader.total} (skipped: {counts or 'none'}). {fix}."
+                    f"The {self._identity['split']} split has no documents for reader {number + 1} of "
+                    f"{readers} (skipped: {counts or 'none'}). {fix}."
                 )
-            if counts and cursor.epoch == first_epoch and reader.number == 0:
+            if counts and cursor.epoch == first_epoch and number == 0:
                 logger.warning("The stream's first reader skipped %s. Turn a filter off with keep.", counts)
             cursor = Cursor(cursor.epoch + 1)
 

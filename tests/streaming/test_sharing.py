@@ -38,7 +38,7 @@ def test_the_shares_cover_each_shard_once(shards, readers, epoch):
         sizes = [10**9] * shards
 
     maker = rounds.RoundMaker(Sizes(), None, 8, (0, "train"), True, 1)
-    shares = [share for number in range(readers) for share in maker._shares(rounds.Reader(number, readers), epoch)]
+    shares = [share for number in range(readers) for share in maker._shares(rounds.ReaderId(number, readers), epoch)]
     items = [(share.shard, item) for share in shares for item in range(share.first, 24, share.stride)]
     assert sorted(items) == [(shard, item) for shard in range(shards) for item in range(24)]
 

@@ -17,7 +17,7 @@ LONG_ROWS = ("skip", "truncate")
 _FIM_FIELDS = ("prefix", "middle", "suffix")
 
 
-class Row(NamedTuple):
+class InstructionRow(NamedTuple):
     """An instruction, its input and its output; or a prefix, a suffix and their middle."""
 
     first: str
@@ -44,7 +44,7 @@ def is_instruction_row(fields: Mapping[str, Any]) -> bool:
     return "instruction" in fields or all(key in fields for key in _FIM_FIELDS)
 
 
-def parse_row(fields: Mapping[str, Any], where: str) -> Row:
+def parse_row(fields: Mapping[str, Any], where: str) -> InstructionRow:
     def text(key: str, optional: bool = False) -> str:
         value = fields.get(key)
         if value is None and optional:
@@ -63,8 +63,8 @@ def parse_row(fields: Mapping[str, Any], where: str) -> Row:
         return value
 
     if fields.get("instruction") is None and any(fields.get(key) is not None for key in _FIM_FIELDS):
-        return Row(text("prefix"), text("suffix"), text("middle"), True)
-    return Row(text("instruction"), text("input", optional=True), text("output"), False)
+        return InstructionRow(text("prefix"), text("suffix"), text("middle"), True)
+    return InstructionRow(text("instruction"), text("input", optional=True), text("output"), False)
 
 
 class RowEncoder:
@@ -98,7 +98,7 @@ class RowEncoder:
     def trains_fim_prompts(self) -> bool:
         return self._fim is None or self._fim.loss == "all"
 
-    def __call__(self, row: Row) -> EncodedRow | str:
+    def __call__(self, row: InstructionRow) -> EncodedRow | str:
         """The ids, or the reason to skip the row."""
         if row.is_empty:
             return "empty"
@@ -117,7 +117,7 @@ class RowEncoder:
             return "too_long"
         return EncodedRow(prompt, answer[: self._length - len(prompt)], True)
 
-    def surely_fits(self, row: Row) -> bool:
+    def surely_fits(self, row: InstructionRow) -> bool:
         """Known without encoding, since no token is shorter than a byte."""
         if row.is_fim or row.is_empty:
             return False
@@ -129,13 +129,13 @@ class RowEncoder:
         factor = 1 if all(text.isascii() for text in row[:3]) else 3
         return factor * prompt <= self._prompt_length and factor * (prompt + answer) <= self._length
 
-    def _render(self, row: Row) -> tuple[list[Segment], list[Segment]]:
+    def _render(self, row: InstructionRow) -> tuple[list[Segment], list[Segment]]:
         if not self._is_template_checked:
             self._template.check()
             self._is_template_checked = True
         return self._template.render(row.first, row.second, row.answer)
 
-    def _encode(self, row: Row) -> tuple[list[int], list[int]]:
+    def _encode(self, row: InstructionRow) -> tuple[list[int], list[int]]:
         codec = self._codec
         if row.is_fim:
             self._fim = self._fim or resolve(None, self.tokenizer)
@@ -147,7 +147,7 @@ class RowEncoder:
             codec, answer, True
         )
 
-    def _shortened_prompt(self, row: Row, room: int) -> list[int]:
+    def _shortened_prompt(self, row: InstructionRow, room: int) -> list[int]:
         """The template stays whole. A row loses the end of its text, or the code that is furthest from its middle."""
         first, second = row.first if row.is_fim else row.first.strip(), row.second
 
@@ -155,7 +155,7 @@ class RowEncoder:
             texts = (
                 (first[-kept:], second[:kept]) if row.is_fim else (first[:kept], second[: max(kept - len(first), 0)])
             )
-            return self._encode(Row(*texts, "a", row.is_fim))[0]
+            return self._encode(InstructionRow(*texts, "a", row.is_fim))[0]
 
         kept = bisect_right(range(1, len(first) + len(second) + 1), room, key=lambda kept: len(prompt(kept)))
         return prompt(kept) if kept else []

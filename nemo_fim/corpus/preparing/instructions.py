@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from nemo_fim.corpus.indexed import token_type, write_index
-from nemo_fim.corpus.instructions.encoding import Row, RowEncoder, is_instruction_row, parse_row
+from nemo_fim.corpus.instructions.encoding import InstructionRow, RowEncoder, is_instruction_row, parse_row
 from nemo_fim.corpus.manifest import SPLITS
 from nemo_fim.corpus.preparing.encoding import chance
 from nemo_fim.corpus.preparing.merging import CHANGED_FILE, OUTPUT_NAMES, SKIPPED_FILE, Contents, write_description
@@ -89,7 +89,9 @@ def _files(source: str, options: SourceOptions, split: str | None) -> list[tuple
     return files
 
 
-def _rows(files: list[tuple[str, str | None]], options: SourceOptions) -> Iterator[tuple[str, Row, bytes, str | None]]:
+def _rows(
+    files: list[tuple[str, str | None]], options: SourceOptions
+) -> Iterator[tuple[str, InstructionRow, bytes, str | None]]:
     """Each row after its name, with a digest of it and its file's split."""
     with progress("Encoding", len(files)) as advance:
         for url, split in files:

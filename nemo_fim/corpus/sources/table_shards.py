@@ -10,7 +10,7 @@ from nemo_fim.corpus.sources.paths import is_excluded
 from nemo_fim.corpus.sources.records import Record, SourceOptions
 from nemo_fim.errors import FIMError, nearest
 from nemo_fim.files.network import is_remote, redacted, retried, retrying
-from nemo_fim.files.tables import Row, parts_of, read_rows
+from nemo_fim.files.tables import Fields, parts_of, read_rows
 
 SHARD_BYTES = 4_000_000
 TEXT_FIELDS = ("content", "text", "code")
@@ -96,7 +96,7 @@ def text_field(row: dict[str, Any], wanted: str | None, where: str) -> str:
     return found
 
 
-def to_record(row: Row, field: str, name: str, where: str, options: SourceOptions) -> Record:
+def to_record(row: Fields, field: str, name: str, where: str, options: SourceOptions) -> Record:
     if row is None:
         return Record(name, skipped="encoding")
     text = row[field]
