@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import shutil
+import sys
 import tempfile
 import zlib
 from collections.abc import Collection, Iterator
@@ -12,6 +13,9 @@ from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
+
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
 
 from nemo_fim.errors import FIMError, require
 from nemo_fim.files.decoding import wide_encoding
@@ -160,29 +164,22 @@ def _open_lines(url: str, stack: ExitStack) -> Any:
     file: Any = _open_stream(url, stack)
     if is_remote(url):
         file = _buffered(_blocks(file))
-    if file.peek(2).startswith(b"\x1f\x8b"):
-        file = _buffered(_blocks(gzip.GzipFile(fileobj=file)))
-    elif _name(url).endswith((".zst", ".zstd")):
+    if _name(url).endswith((".zst", ".zstd")):
         file = _buffered(_unzstd(file))
+    elif compression := infer_compression(_name(url)):
+        file = _buffered(_blocks(compr[compression](file, mode="rb")))
     if encoding := wide_encoding(file.peek(4)):
         file = _buffered(text.encode() for text in codecs.iterdecode(_blocks(file), encoding))
     return file
 
 
 def _unzstd(file: BinaryIO) -> Iterator[bytes]:
-    """zstandard's own reader ends without a word when a file is cut off."""
-    zstandard = require("zstandard", "prepare", "A .zst file")
-    decompressor, frame = zstandard.ZstdDecompressor(max_window_size=1 << 31), None
-    for block in _blocks(file, 1 << 12):  # small, since a block can grow 30,000 times
-        while block:
-            frame = frame or decompressor.decompressobj()
-            try:
-                yield frame.decompress(block)
-            except zstandard.ZstdError as error:
-                raise EOFError(error) from None
-            block, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
-    if frame is not None:
-        raise EOFError("its last frame does not end")
+    """fsspec's reader for this format ends without a word when a file is cut off."""
+    zstd = require("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd", "prepare", "A .zst file")
+    try:
+        yield from _blocks(zstd.open(file, options={zstd.DecompressionParameter.window_log_max: 31}))
+    except zstd.ZstdError as error:
+        raise EOFError(error) from None
 
 
 def _json_rows(url: str, file: Any, part: tuple[int, int, int] | None, skip: int) -> Iterator[tuple[Place, Fields]]:
