@@ -59,7 +59,9 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
 
 def source_options(given: argparse.Namespace) -> dict[str, Any]:
     """Those that the user set."""
-    return {each.name: value for each in fields(SourceOptions) if (value := getattr(given, each.name)) is not None}
+    return {
+        each.name: value for each in fields(SourceOptions) if (value := getattr(given, each.name, None)) is not None
+    }
 
 
 def add_template_arguments(parser: argparse.ArgumentParser) -> None:

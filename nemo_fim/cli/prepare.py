@@ -21,7 +21,7 @@ from nemo_fim.corpus.sources.records import SourceOptions
 from nemo_fim.errors import FIMError
 from nemo_fim.formats.presets import FORMATS
 
-_ONLY_FOR_CODE = ("include", "near_duplicates", "decontaminate", "valid_path", "scheduler", "shard", "merge")
+_ONLY_FOR_CODE = ("include", "near_duplicates", "decontaminate", "valid_path")
 _CHANGES = {
     "converted": "converted to UTF-8",
     "truncated": "cut at --max-tokens",
@@ -89,14 +89,17 @@ def run(given: argparse.Namespace) -> dict[str, Any]:
     # The work is spread over processes, so the tokenizers' own threads would only compete with it.
     os.environ.setdefault("RAYON_NUM_THREADS", "1")
     from nemo_fim.corpus.manifest import DATA_FILE
-    from nemo_fim.corpus.preparing.instructions import RowOptions, holds_instructions, prepare_instructions
     from nemo_fim.corpus.preparing.run import Execution, prepare
+    from nemo_fim.corpus.sources.table_shards import holds_instructions
     from nemo_fim.tokenizer.loading import load_tokenizer
 
     imported = imported_format(given.tokenizer)
-    sources = SourceOptions.of(**source_options(given))
+    instructions = bool(given.template or (not given.text_field and holds_instructions(given.sources[0])))
+    if instructions and (unused := [flag for flag in _ONLY_FOR_CODE if getattr(given, flag)]):
+        raise FIMError(f"--{unused[0].replace('_', '-')} is for code, and these are instruction rows. Leave it out.")
     options = PrepareOptions(
-        sources=sources,
+        sources=SourceOptions.of(**source_options(given), instructions=instructions),
+        **template_options(given),
         headers=not given.no_headers,
         near_duplicates=given.similarity if given.near_duplicates else None,
         decontaminate=tuple(given.decontaminate),
@@ -105,15 +108,7 @@ def run(given: argparse.Namespace) -> dict[str, Any]:
         **{key: getattr(given, key) for key in ("max_tokens", "valid_fraction", "seed")},
     )
     execution = Execution(given.workers or default_workers(), given.scheduler, given.shard, given.merge)
-    job = (given.sources, given.valid, load_tokenizer(given.tokenizer), given.out, options)
-    if given.template or holds_instructions(given.sources[0], sources):
-        if unused := [flag for flag in _ONLY_FOR_CODE if getattr(given, flag)]:
-            raise FIMError(
-                f"--{unused[0].replace('_', '-')} is for code, and these are instruction rows. Leave it out."
-            )
-        result = prepare_instructions(*job, RowOptions(**template_options(given)))
-    else:
-        result = prepare(*job, execution)
+    result = prepare(given.sources, given.valid, load_tokenizer(given.tokenizer), given.out, options, execution)
     if given.shard:
         return result
     report = {key: result[key] for key in ("documents", "files", "tokens", "splits", "split_by", "skipped", "changed")}

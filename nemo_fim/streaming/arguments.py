@@ -23,7 +23,7 @@ from nemo_fim.tokenizer.adapter import Tokenizer, opens_with_bos
 from nemo_fim.tokenizer.codec import Codec
 from nemo_fim.tokenizer.loading import as_tokenizer
 
-_SOURCE_KEYS = tuple(field.name for field in fields(SourceOptions))
+_SOURCE_KEYS = tuple(field.name for field in fields(SourceOptions) if field.name != "instructions")
 _DOCUMENT_KEYS = ("headers", "max_tokens", "valid_fraction", "decontaminate")
 _LISTS = ("include", "exclude", "keep", "decontaminate")
 _LEAST = {"limit": 1, "max_file_bytes": 1, "retries": 0, "max_tokens": 2}

@@ -21,7 +21,7 @@ Ids = NDArray[Any]
 Piece = int | tuple[str, int]
 """A special token, or text with its size in bytes."""
 
-_NO_IDS = np.zeros(0, dtype=np.uint32)
+NO_IDS = np.zeros(0, dtype=np.uint32)
 
 
 class Cleaned(NamedTuple):
@@ -39,6 +39,9 @@ class EncodedFile(NamedTuple):
     rest: Ids
     notes: tuple[str, ...]
     """Of `converted`, `truncated` and `lossy`."""
+
+    trained: tuple[int, ...] = ()
+    """For an instruction row, its entry in the file of trained ranges."""
 
 
 def stable_hash(*key: object) -> int:
@@ -78,6 +81,10 @@ class FileEncoder:
         """For each, its ids or the reason to skip it. They are tokenised in one batch."""
         encoded = iter(self._encode_parts([part for file in files for part in self._parts(file)]))
         return [self._within_cap(file, list(islice(encoded, 3))) for file in files]
+
+    def split_draw(self, file: Cleaned) -> float:
+        """The file is held out if this is below the validation fraction."""
+        return chance(self.options.seed, "split", int.from_bytes(file.digest[:8], "little"))
 
     def opening(self, repository: str | None) -> Ids:
         """What a document has before its first file."""
@@ -142,4 +149,4 @@ class FileEncoder:
             ]
             return np.concatenate([ids for ids, _ in encoded]), all(is_whole for _, is_whole in encoded)
 
-        return [joined(part) if part else (_NO_IDS, True) for part in parts]
+        return [joined(part) if part else (NO_IDS, True) for part in parts]

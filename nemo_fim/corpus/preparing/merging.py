@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 import yaml
@@ -24,7 +24,6 @@ from nemo_fim.corpus.preparing.selection import DUPLICATE, NEAR_DUPLICATE, selec
 from nemo_fim.corpus.preparing.shards import FINGERPRINT, SKIPPED, TRAIN, VALID, json_line
 from nemo_fim.corpus.trained_ranges import RANGES_SUFFIX
 from nemo_fim.errors import FIMError
-from nemo_fim.tokenizer.adapter import Tokenizer
 from nemo_fim.tokenizer.saving import save_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -35,16 +34,7 @@ OUTPUT_NAMES = (
     *(manifest.FILE_NAME, manifest.DATA_FILE, "tokenizer", SKIPPED_FILE, CHANGED_FILE),
     *(split + suffix for split in manifest.SPLITS for suffix in _SPLIT_SUFFIXES),
 )
-_WITHOUT_EFFECT = ("retries", "cache_dir")
-
-
-class Contents(NamedTuple):
-    splits: dict[str, dict[str, int]]
-    split_by: str
-    skipped: Counter[str]
-    changed: Counter[str]
-    inputs: str
-    """A fingerprint."""
+_WITHOUT_EFFECT = ("retries", "cache_dir", "instructions")
 
 
 def merge(shard_folders: Sequence[Path], encoder: FileEncoder, added_tokens: list[str], out: Path) -> dict[str, Any]:
@@ -61,15 +51,7 @@ def merge(shard_folders: Sequence[Path], encoder: FileEncoder, added_tokens: lis
                 for name, fate in zip(manifest.SPLITS, (TRAIN, VALID), strict=True)
             }
     inputs = hashlib.sha256(b"".join((folder / FINGERPRINT).read_bytes() for folder in shard_folders))
-    contents = Contents(splits, split_by, skipped, changed, inputs.hexdigest()[:32])
-    return write_description(out, contents, encoder.tokenizer, added_tokens, describe_settings(encoder))
-
-
-def write_description(
-    out: Path, contents: Contents, tokenizer: Tokenizer, added_tokens: list[str], settings: dict[str, Any]
-) -> dict[str, Any]:
-    """The tokenizer, data.yaml and the manifest, which is returned."""
-    splits = contents.splits
+    tokenizer, settings = encoder.tokenizer, describe_settings(encoder)
     if not splits["valid"]["documents"] and settings["valid_fraction"]:
         logger.warning("One file cannot give a validation split, and NeMo needs one. Add another file.")
     vocabulary = save_tokenizer(tokenizer, out / "tokenizer")
@@ -83,10 +65,10 @@ def write_description(
         "format_version": manifest.FORMAT_VERSION,
         **{key: sum(split[key] for split in splits.values()) for key in ("documents", "files", "tokens")},
         "splits": splits,
-        "split_by": contents.split_by,
-        "skipped": dict(sorted(contents.skipped.items())),
-        "changed": dict(sorted(contents.changed.items())),
-        "inputs": {"fingerprint": contents.inputs},
+        "split_by": split_by,
+        "skipped": dict(sorted(skipped.items())),
+        "changed": dict(sorted(changed.items())),
+        "inputs": {"fingerprint": inputs.hexdigest()[:32]},
         "tokenizer": {
             "fingerprint": tokenizer.fingerprint,
             "vocab_size": tokenizer.vocab_size,
@@ -102,6 +84,8 @@ def describe_settings(encoder: FileEncoder) -> dict[str, Any]:
     """Those that shape the output, with no path of this machine."""
     settings = dataclasses.asdict(encoder.options)
     settings |= {key: value for key, value in settings.pop("sources").items() if key not in _WITHOUT_EFFECT}
+    if not encoder.options.sources.instructions:
+        del settings["template"], settings["system"], settings["long_rows"]
     solutions = encoder.solutions.by_longest_word
     return settings | {"keep": sorted(settings["keep"]), "decontaminate": _digest(solutions) if solutions else None}
 
@@ -152,7 +136,7 @@ def _write_split(
     changes: BinaryIO,
     changed: Counter[str],
 ) -> dict[str, int]:
-    lengths, offsets = array("q"), array("q")
+    lengths, offsets, trained = array("q"), array("q"), array("i")
     if len(chosen):
         eod = np.array([encoder.tokenizer.eod], dtype=files.dtype).tobytes()
         with open(f"{prefix}.bin", "wb") as data, open(f"{prefix}{catalog.LINES_SUFFIX}", "wb") as lines:
@@ -168,9 +152,12 @@ def _write_split(
                 listed = [{key: each[key] for key in ("name", "path", "language")} for each in details]
                 lines.write(json_line(repository=repository, files=listed))
                 for each in details:
+                    trained.extend(each.get("trained", ()))
                     changed.update(each["notes"])
                     changes.writelines(json_line(name=each["name"], change=note) for note in each["notes"])
         with open(f"{prefix}.idx", "wb") as index:
             write_index(index, np.array(lengths), files.dtype)
         Path(f"{prefix}{catalog.OFFSETS_SUFFIX}").write_bytes(np.array(offsets, dtype=catalog.OFFSET_TYPE).tobytes())
+    if trained:
+        Path(f"{prefix}{RANGES_SUFFIX}").write_bytes(np.array(trained, "<i4").tobytes())
     return {"documents": len(lengths), "files": len(chosen), "tokens": sum(lengths)}

@@ -18,3 +18,6 @@ class PrepareOptions:
     valid_fraction: float = 0.02
     valid_paths: tuple[str, ...] = ()
     seed: int = 0
+    template: str = "deepseek"
+    system: str | None = None
+    long_rows: str = "skip"

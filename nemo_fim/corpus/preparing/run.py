@@ -9,6 +9,7 @@ from typing import Any
 
 from nemo_fim.corpus.preparing.encoding import FileEncoder
 from nemo_fim.corpus.preparing.executors import Task, run_locally, run_on_dask
+from nemo_fim.corpus.preparing.instructions import InstructionEncoder
 from nemo_fim.corpus.preparing.merging import OUTPUT_NAMES, describe_settings, merge
 from nemo_fim.corpus.preparing.options import PrepareOptions
 from nemo_fim.corpus.preparing.shards import save_encoder
@@ -48,7 +49,11 @@ def prepare(
     """Returns the manifest, or for one share the count of its shards."""
     tokenizer, added = with_format(tokenizer, options.format, options.headers)
     vocabulary = bind(resolve(options.format, tokenizer), tokenizer)
-    encoder, workspace = FileEncoder(vocabulary.codec, FORMATS[options.format], options), Workspace(out)
+    if options.sources.instructions:
+        encoder: FileEncoder = InstructionEncoder(vocabulary.codec, options)
+    else:
+        encoder = FileEncoder(vocabulary.codec, FORMATS[options.format], options)
+    workspace = Workspace(out)
     with workspace.locked(shared=execution.share is not None):
         try:
             tasks = _plan(sources, valid_sources, encoder, workspace.folder)

@@ -59,6 +59,12 @@ def select(files: EncodedFiles, options: PrepareOptions) -> Selection:
 
 
 def _split_by_hash(rows: NDArray[Any], options: PrepareOptions, has_valid: bool) -> tuple[NDArray[Any], str]:
+    if options.sources.instructions:
+        # The first row trains and the second is held out, so that two rows are enough for NeMo.
+        is_valid = rows["draw"] < options.valid_fraction
+        is_valid[1:2] |= bool(options.valid_fraction and not has_valid)
+        is_valid[0] = False
+        return np.where(is_valid, VALID, TRAIN), "row"
     repositories = rows["repository"]
     by_repository = len(np.unique(repositories[repositories != 0])) >= MANY_REPOSITORIES
     keys = np.where((repositories != 0) & by_repository, repositories, rows["digest"][:, 0])

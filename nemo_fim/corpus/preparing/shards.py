@@ -28,6 +28,7 @@ ROW = np.dtype(
         ("details_at", "<i8"),
         ("details_size", "<i4"),
         ("split", "u1"),
+        ("draw", "<f8"),
     ]
 )
 """One per kept file."""
@@ -86,6 +87,7 @@ def _write(encoder: FileEncoder, shard: Shard, files: dict[str, BinaryIO]) -> No
             path=record.path,
             language=record.language,
             notes=encoded.notes,
+            **({"trained": encoded.trained} if encoded.trained else {}),
         )
         is_held_out = options.valid_paths and record.path and patterns(options.valid_paths).match_file(record.path)
         parts = (encoded.named_start, encoded.bare_start, encoded.rest)
@@ -97,6 +99,7 @@ def _write(encoder: FileEncoder, shard: Shard, files: dict[str, BinaryIO]) -> No
             files[DETAILS].tell(),
             len(details),
             VALID if is_held_out else own_split,
+            encoder.split_draw(cleaned),
         )
         files[ROWS].write(np.array([row], dtype=ROW).tobytes())
         files[IDS].write(np.concatenate(parts).astype(dtype).tobytes())

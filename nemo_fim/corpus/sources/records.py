@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from nemo_fim.corpus.instructions.encoding import InstructionRow
+
 LARGEST_FILE = 64_000_000
 """In bytes, even with `--keep oversized`: encoding takes many times a file's size in memory."""
 
@@ -28,6 +30,8 @@ class Record(NamedTuple):
     fields: tuple[str, ...] = ()
     """Those of its row, to help a user who chose the wrong one."""
 
+    instruction: InstructionRow | None = None
+
 
 @dataclass(frozen=True)
 class SourceOptions:
@@ -44,6 +48,8 @@ class SourceOptions:
     data_dir: str | None = None
     revision: str | None = None
     cache_dir: str | None = None
+    instructions: bool = False
+    """Rows are read as instruction rows. This is found out, and is no flag."""
 
     @classmethod
     def of(cls, **given: Any) -> "SourceOptions":

@@ -3,14 +3,16 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
+from nemo_fim.corpus.instructions.encoding import is_instruction_row, parse_row
 from nemo_fim.corpus.languages import language_of
 from nemo_fim.corpus.sources.paths import is_excluded
 from nemo_fim.corpus.sources.records import Record, SourceOptions
 from nemo_fim.errors import FIMError, nearest
 from nemo_fim.files.network import is_remote, redacted, retried, retrying
-from nemo_fim.files.tables import Fields, parts_of, read_rows
+from nemo_fim.files.tables import Fields, is_table, parts_of, read_rows
 
 SHARD_BYTES = 4_000_000
 TEXT_FIELDS = ("content", "text", "code")
@@ -39,6 +41,13 @@ class RowShard:
         return self.name, self.size, self.part
 
     def _read(self, url: str, options: SourceOptions, skip: int) -> Iterator[Record]:
+        if options.instructions:
+            for number, (where, fields) in enumerate(islice(checked_rows(url, 0, self.part), skip, None), skip + 1):
+                yield Record(
+                    f"{self.name}:{number + (self.part[2] - 1 if self.part else 0)}",
+                    instruction=parse_row(fields, where),
+                )
+            return
         field = options.text_field
         if not field and (
             skip or (self.part and self.part[0])
@@ -53,9 +62,11 @@ class RowShard:
             yield to_record(row, field or "", f"{self.name}:{place.number}", where, options)
 
 
-def checked_rows(url: str, retries: int = 0) -> Iterator[tuple[str, dict[str, Any]]]:
+def checked_rows(
+    url: str, retries: int = 0, part: tuple[int, int, int] | None = None
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each row of a file in which none may be skipped, after the words that name its place."""
-    for place, row in retrying(url, retries, lambda done: read_rows(url, skip=done)):
+    for place, row in retrying(url, retries, lambda done: read_rows(url, part, skip=done)):
         if row is None:
             raise FIMError(f"{redacted(url)}, {place}, is not UTF-8. Save the file as UTF-8.")
         yield f"{redacted(url)}, {place},", row
@@ -77,6 +88,17 @@ def has_text_rows(url: str, options: SourceOptions) -> bool:
     except FIMError:
         return False
     return any(isinstance(row.get(field), str) for field in (options.text_field or "", *TEXT_FIELDS))
+
+
+def holds_instructions(source: str) -> bool:
+    """Judged by the first row of a local file."""
+    if not (is_table(source) and os.path.isfile(source)):
+        return False
+    try:
+        first = next((fields for _where, fields in checked_rows(source)), {})
+    except FIMError:
+        return False
+    return is_instruction_row(first) and ("output" in first or not any(field in first for field in TEXT_FIELDS))
 
 
 def local_stamp(status: os.stat_result) -> str:
