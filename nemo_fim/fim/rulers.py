@@ -1,49 +1,14 @@
 """Finds the n-th character, newline or byte of a run of tokens without decoding it."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_fim.fim.window import Point, Window
 from nemo_fim.tokenizer.codec import Codec
-
-Position = tuple[int, int]
-"""A token's index and a byte offset inside that token. The end of a token is the start of the next."""
-
-
-class Window:
-    """The ids of one sample before the transform."""
-
-    __slots__ = ("array", "codec", "ids")
-
-    def __init__(self, array: NDArray[np.int64], codec: Codec) -> None:
-        self.array = array
-        self.ids = array.data  # a memoryview: far quicker than NumPy for single items and slices
-        self.codec = codec
-
-    def spelling(self, index: int) -> bytes:
-        return self.codec.spellings[self.ids[index]]
-
-    def after(self, position: Position) -> Position:
-        """One byte further on."""
-        index, offset = position
-        return (index, offset + 1) if offset + 1 < len(self.spelling(index)) else (index + 1, 0)
-
-    def cluster(self, index: int, start: int, stop: int) -> tuple[int, int, bool]:
-        """The tokens around `index` that share characters, and whether they spell whole ones."""
-        ids, continues = self.ids, self.codec.continues
-        low, high = index, index + 1
-        while low > start and continues[ids[low]]:
-            low -= 1
-        while high < stop and continues[ids[high]]:
-            high += 1
-        try:
-            self.codec.spell(ids[low:high]).decode()
-        except UnicodeDecodeError:
-            return low, high, False
-        return low, high, True
 
 
 class Ruler:
@@ -56,7 +21,7 @@ class Ruler:
         self._ends = np.add.accumulate(self._counts(window.codec)[window.array[start:stop]]).data
         self.total: int = self._ends[-1] if stop > start else 0
 
-    def position(self, unit: int) -> Position:
+    def point(self, unit: int) -> Point:
         """Where a unit starts. One past the last unit is the end."""
         index = bisect_right(self._ends, unit)
         if unit >= self.total:
@@ -64,15 +29,17 @@ class Ruler:
         within = unit - self._ends[index - 1] if index else unit
         return (self._start + index, self._offsets(self._start + index)[within])
 
-    def units_before(self, position: Position) -> int:
-        index, offset = position
+    def units_before(self, point: Point) -> int:
+        index, offset = point
         before = self._ends[index - self._start - 1] if index > self._start else 0
-        return before + bisect_right(self._offsets(index), offset - 1) if offset else before
+        return before + (bisect_left(self._offsets(index), offset) if offset else 0)
 
     def _counts(self, codec: Codec) -> NDArray[Any]:
+        """How many units each token of the vocabulary has."""
         raise NotImplementedError
 
     def _offsets(self, index: int) -> Sequence[int]:
+        """The byte offsets at which units start, in one token of the window."""
         raise NotImplementedError
 
 
@@ -88,7 +55,7 @@ class Characters(Ruler):
         spelling = self._window.spelling(index)
         if spelling.isascii():
             return range(len(spelling))
-        return [offset for offset, byte in enumerate(spelling) if byte & 0xC0 != 0x80]
+        return [offset for offset, byte in enumerate(spelling) if byte & 0xC0 != 0x80]  # UTF-8's first bytes
 
 
 class Newlines(Ruler):
@@ -101,7 +68,7 @@ class Newlines(Ruler):
         spelling = self._window.spelling(index)
         if spelling.count(b"\n") == 1:
             return (spelling.index(b"\n"),)
-        return [offset for offset, byte in enumerate(spelling) if byte == 10]
+        return [offset for offset, byte in enumerate(spelling) if byte == ord("\n")]
 
 
 class Bytes(Ruler):

@@ -33,11 +33,15 @@ class Example(NamedTuple):
     span: str
     """They differ after a fall-back."""
 
-    source_stop: int
-    """How far into the stored window it reaches."""
+    window_stop: int
+    """How far into the window it reaches."""
+
+    is_cut_off: bool
+    """Whether its file goes on after its suffix."""
 
     @property
     def end_added(self) -> bool:
+        """Whether its end token is not simply the stored separator."""
         return self.separator.start == self.separator.stop or self.separator.start != self.middle.stop
 
 
@@ -47,19 +51,18 @@ class Sample(NamedTuple):
 
     examples: list[Example]
     dropped_tokens: int = 0
-    """Stored tokens shed from the window's end."""
+    """Stored tokens dropped from the window's end to make room for sentinels."""
 
-    dropped_pieces: int = 0
     own_mask: NDArray[np.bool_] | None = None
     """Which ids are trained, where that does not follow from the examples."""
 
-    def position_of(self, stored: int) -> int:
-        """Where a position of the stored window that lies between pieces has gone."""
-        earlier = [example for example in self.examples if example.source_stop <= stored]
-        return stored + earlier[-1].whole.stop - earlier[-1].source_stop if earlier else stored
+    def position_of(self, window_index: int) -> int:
+        """Where a token of the window that lies outside the examples stands in the sample."""
+        earlier = [example for example in self.examples if example.window_stop <= window_index]
+        return window_index + (earlier[-1].whole.stop - earlier[-1].window_stop if earlier else 0)
 
     def source_ids(self) -> NDArray[np.int64]:
-        """Undo the layouts. The result spells the window's text, less what was shed and any dropped dummy space."""
+        """Undo the layouts. The result spells the window's text, less dropped tokens and dummy spaces."""
         parts, at = [], 0
         for example in self.examples:
             own = (example.lead, example.prefix, example.middle, example.suffix, example.separator)

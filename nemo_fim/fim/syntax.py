@@ -1,7 +1,6 @@
 """Chooses a middle from a file's syntax tree, by the AST-FIM recipe (arXiv 2506.00204)."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,15 +21,16 @@ def syntax_span(region: Region, piece: Piece, nodes: Nodes, draws: CutDraws) -> 
     """Half the time one node, drawn by size. Otherwise the run of siblings that best overlaps a random span."""
     window, first_token = region.window, region.start[0]
     ruler = Bytes(window, first_token, region.stop)
-    earlier = piece.excerpt.stored[piece.origin : first_token + piece.shift]
+    earlier = piece.excerpt.stored[piece.file_start : piece.stored_start + (first_token - piece.start)]
+    # Nodes count bytes from the file's true start, and the ruler from the region's first token.
     base = int(window.codec.byte_counts.take(earlier).sum())
     low, high = base + region.start[1], base + ruler.total
 
     left, right = nodes[0].searchsorted(np.array([low, high], dtype=np.int32))
-    starts, stops, parents = nodes[:, left:right]
+    starts, stops, _parents = inside = nodes[:, left:right]
     cap = region.max_characters or high  # a span has no more characters than bytes
     sizes = stops - starts
-    sizes[(stops > high) | (sizes > cap)] = 0
+    sizes[(stops > high) | (sizes > cap)] = 0  # never drawn
     ends = sizes.cumsum(dtype=np.int64)
     if not len(ends) or not ends[-1]:
         return None
@@ -38,24 +38,18 @@ def syntax_span(region: Region, piece: Piece, nodes: Nodes, draws: CutDraws) -> 
     span = None
     if draws.third >= 0.5:
         target = sorted(low + int(draw * (high - low + 1)) for draw in (draws.first, draws.second))
-        span = _sibling_run(starts, stops, parents, sizes > 0, target[0], min(target[1], target[0] + cap), cap)
+        span = _sibling_run(inside, sizes > 0, target[0], min(target[1], target[0] + cap), cap)
     if span is None:
         chosen = ends.searchsorted(int(draws.first * ends[-1]), side="right")
         span = int(starts[chosen]), int(stops[chosen])
-    start, stop = ruler.position(span[0] - base), ruler.position(span[1] - base)
+    start, stop = ruler.point(span[0] - base), ruler.point(span[1] - base)
     splits_special = any(offset and window.ids[index] in window.codec.special for index, offset in (start, stop))
     return None if splits_special else (start, stop)
 
 
-def _sibling_run(
-    starts: NDArray[Any],
-    stops: NDArray[Any],
-    parents: NDArray[Any],
-    usable: NDArray[Any],
-    low: int,
-    high: int,
-    cap: int,
-) -> tuple[int, int] | None:
+def _sibling_run(nodes: Nodes, usable: NDArray[np.bool_], low: int, high: int, cap: int) -> tuple[int, int] | None:
+    """The run of siblings that is most like the bytes from `low` to `high`, by intersection over union."""
+    starts, stops, parents = nodes
     overlapping = (usable & (stops > low) & (starts < high) & ((starts >= low) | (stops <= high))).nonzero()[0]
     if not len(overlapping):
         return None

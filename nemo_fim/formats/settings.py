@@ -50,6 +50,13 @@ class Settings:
     def uses(self, span_kind: str) -> bool:
         return any(kind == span_kind for kind, _share in self.spans)
 
+    def span_kind(self, draw: float) -> str:
+        """The kind that a number from 0 up to 1 picks."""
+        for kind, share in self.spans:
+            if (draw := draw - share) < 0:
+                return kind
+        return self.spans[-1][0]  # what rounding leaves
+
     def describe(self) -> dict[str, Any]:
         """Everything that shapes a training sample, under the block's own key names."""
         format = self.format

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_fim.fim.file_start import Opening, OpeningReader
-from nemo_fim.fim.pieces import Divider, Excerpt, Piece
+from nemo_fim.fim.pieces import Divider, Excerpt, Piece, window_ids
 from nemo_fim.fim.transform import Transform
 from nemo_fim.inspection.reading import JOINED, Segment, Served
 from nemo_fim.tokenizer.bulk import BulkEncoder
@@ -61,7 +61,7 @@ class Checker:
         self._is_special[list(self.codec.special)] = True
 
     def check(self, served: Served, excerpts: Sequence[Excerpt]) -> Findings:
-        window = np.concatenate([each.stored[each.start : each.stop] for each in excerpts], dtype=np.int64)
+        window = window_ids(excerpts)
         pieces = [piece for piece in self._divider.divide(window, excerpts) if piece.start < piece.stop]
         findings = Findings(["trained_padding"] * bool(served.trained[served.length :].any()))
         if any(piece.separator is None for piece in pieces[:-1]):
@@ -132,7 +132,7 @@ class Checker:
         parts = (served.ids[part] for name, part in segment.parts.items() if name != JOINED)
         if any(self.is_own_encoding(ids) is False for part in parts for ids in self._near_cuts(part)):
             yield "inexact_ids"
-        if opening and opening.has_header and (piece.start + piece.shift - piece.origin, 0) < opening.code:
+        if opening and opening.has_header and (piece.unseen_tokens, 0) < opening.code:
             before_cut = (
                 served.ids[segment.parts[name]] for name in ("lead", "prefix", JOINED) if name in segment.parts
             )
@@ -151,7 +151,7 @@ class Checker:
         return [ids[:low], ids[high:]]
 
     def _is_eligible(self, piece: Piece, opening: Opening, room: int) -> bool:
-        header = max(opening.code[0] + piece.origin - piece.shift - piece.start, 0)
+        header = max(opening.code[0] - piece.unseen_tokens, 0)
         code = piece.stop - piece.start - header - (opening.code[1] > 0)
         needed = header + (min(code + 8, _ROOM_TO_SPARE) if piece.ends_file else _ROOM_TO_SPARE)
         return code > (0 if piece.ends_file else 4) and room >= needed
@@ -160,5 +160,5 @@ class Checker:
         settings = self.transform.settings
         fragment_rate = settings.fragment_rate if self._divider.is_in_repository(piece) else 1.0
         return Chance(
-            (piece.excerpt.place, piece.document_origin), piece.origin, settings.rate, fragment_rate, transformed
+            (piece.excerpt.place, piece.document_start), piece.file_start, settings.rate, fragment_rate, transformed
         )

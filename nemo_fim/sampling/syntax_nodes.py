@@ -49,7 +49,7 @@ class NodeParser:
         self._versions = parser_versions()
 
     def __call__(self, piece: Piece) -> Nodes | None:
-        key = (piece.excerpt.sequence, piece.origin)
+        key = (piece.excerpt.sequence, piece.file_start)
         if key not in self._recent:
             if self._recent_bytes > _RECENT_BYTES:
                 self._recent, self._recent_bytes = {}, 0
@@ -71,11 +71,11 @@ class NodeParser:
         stored, codec = piece.excerpt.stored, self._vocabulary.codec
         stop = self.divider.file_stop(piece)
         language = self._language_of(piece)
-        if language not in LANGUAGES or stop - piece.origin > LARGEST_PARSED:
+        if language not in LANGUAGES or stop - piece.file_start > LARGEST_PARSED:
             return None
         if (opening := self._openings.read(piece)) is None:
             return None
-        ids = stored[piece.origin : stop].tolist()
+        ids = stored[piece.file_start : stop].tolist()
         source, skip = codec.spell(ids), len(codec.spell(ids[: opening.code[0]])) + opening.code[1]
         # A repository without a name has no path lines either, so its first lines are code.
         may_be_code = opening.has_header and piece.follows_separator and not self._names_repository(piece)
@@ -83,7 +83,7 @@ class NodeParser:
         return parse_nodes(source, language, skip) if nodes is None else nodes
 
     def _names_repository(self, piece: Piece) -> bool:
-        head = piece.excerpt.stored[piece.document_origin : piece.document_origin + 2].tolist()
+        head = piece.excerpt.stored[piece.document_start : piece.document_start + 2].tolist()
         first = head[head[0] == self._vocabulary.bos and len(head) > 1]
         return first in self._vocabulary.header_tokens - self._vocabulary.path_separators
 
@@ -95,7 +95,9 @@ class NodeParser:
         else:
             return self._language
         separators = (
-            int((piece.excerpt.stored[: piece.origin] == self._vocabulary.separator).sum()) if piece.origin else 0
+            int((piece.excerpt.stored[: piece.file_start] == self._vocabulary.separator).sum())
+            if piece.file_start
+            else 0
         )
         if len(files) > 1 and not separators:
             return None
@@ -142,7 +144,7 @@ def open_nodes(parser: NodeParser, sequences: Sequences, fingerprint: str, cache
 
 
 def _key(piece: Piece) -> int:
-    return piece.excerpt.sequence << 32 | piece.origin
+    return piece.excerpt.sequence << 32 | piece.file_start
 
 
 def _write_table(path: Path, parser: NodeParser, sequences: Sequences) -> None:

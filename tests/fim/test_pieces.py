@@ -83,7 +83,7 @@ def test_what_does_not_fit_is_dropped_and_counted(kit):
     (window,) = windows([kit.document("1234")] * 8, 40)
     sample = make_transform(kit, rate=1)(window, 40)
     assert sources(kit, sample) == ["1234"] * 5
-    assert (sample.dropped_tokens, sample.dropped_pieces) == (15, 3)
+    assert sample.dropped_tokens == 15  # three documents
 
 
 def test_a_ready_made_example_is_not_transformed_again(kit):

@@ -157,7 +157,7 @@ def test_the_stored_table_gives_the_parsers_samples(kit, tmp_path, monkeypatch):
     tabled = build(prefix, kit.tokenizer, SYNTAX)[0]
     monkeypatch.setattr(syntax_nodes, "LARGEST_TABLED_CORPUS", 0)
     parsed = build(prefix, kit.tokenizer, SYNTAX)[0]
-    assert (type(tabled._transform._nodes), type(parsed._transform._nodes)) == (
+    assert (type(tabled._transform.nodes), type(parsed._transform.nodes)) == (
         syntax_nodes.NodeTable,
         syntax_nodes.NodeParser,
     )

@@ -109,7 +109,7 @@ def test_each_planted_fault_is_found(kit, corpus, monkeypatch, spoil, breach):
     monkeypatch.setattr(GPTFIMDataset, "__getitem__", spoilt)
     report = Audit(dataset, dataset).run(range(len(dataset)), 0)
     assert breach in report["breaches"]
-    assert any(breach in sample["breaches"] for sample in report["shown"]) or len(report["breaches"]) > 1
+    assert any(breach in sample["breaches"] for sample in report["shown"])
 
 
 @pytest.mark.parametrize(
