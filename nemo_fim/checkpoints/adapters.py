@@ -10,7 +10,7 @@ import torch
 
 from nemo_fim.checkpoints.embeddings import extended
 from nemo_fim.checkpoints.folders import ADAPTER_FILE
-from nemo_fim.checkpoints.published import from_pretrained
+from nemo_fim.checkpoints.published import load_model
 from nemo_fim.errors import FIMError, require
 
 
@@ -28,7 +28,7 @@ def load_base(name: str, dtype: Any, in_4_bits: bool = False, device: Any = "cpu
         quantized = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
         options |= {"quantization_config": quantized, "device_map": {"": device}}
     # An adapter records this name, and must find its base from any folder.
-    model = from_pretrained("AutoModelForCausalLM", os.path.abspath(name) if os.path.isdir(name) else name, **options)
+    model = load_model(os.path.abspath(name) if os.path.isdir(name) else name, **options)
     return model if in_4_bits else model.to(device)
 
 

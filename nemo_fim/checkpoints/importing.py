@@ -10,13 +10,15 @@ import torch
 import yaml
 
 from nemo_fim.checkpoints.architectures import MODEL_TYPES, to_nemo
+from nemo_fim.checkpoints.configs import read_config, unknown_keys
 from nemo_fim.checkpoints.embeddings import extended
 from nemo_fim.checkpoints.folders import CONFIG_FILE, RECIPE, WEIGHTS_FOLDER, check_unused, staged
 from nemo_fim.checkpoints.links import EMBEDDING, OUTPUT, Link, links
-from nemo_fim.checkpoints.published import PublishedWeights, from_pretrained
+from nemo_fim.checkpoints.originals import keep_original
+from nemo_fim.checkpoints.published import PublishedWeights, load_config
 from nemo_fim.checkpoints.sharded import write_weights
 from nemo_fim.errors import FIMError
-from nemo_fim.formats.resolver import default_format, with_format
+from nemo_fim.formats.resolver import choose_format, with_format
 from nemo_fim.progress import progress
 from nemo_fim.tokenizer.loading import load_tokenizer
 from nemo_fim.tokenizer.saving import save_tokenizer, with_special_tokens
@@ -37,20 +39,26 @@ def import_model(
     name: str, out: Path, format: str | None, tokenizer_name: str | None, tokens: Sequence[str]
 ) -> dict[str, Any]:
     check_unused(out)
-    config = from_pretrained("AutoConfig", name)
+    config = load_config(name)
     if config.model_type not in MODEL_TYPES:
         raise FIMError(
             f"{name} is a {config.model_type} model, and only {', '.join(MODEL_TYPES)} can be imported. "
             "`nemo-fim lora` fine-tunes any causal language model without converting it."
         )
     model = to_nemo(config, name)
+    if unknown := unknown_keys(read_config(name)):
+        raise FIMError(
+            f"{name} has {', '.join(map(repr, unknown))} in its config.json. nemo-fim does not know what that does, so "
+            "NeMo might run another model. If it changes nothing, delete it from a copy of the model. "
+            "`nemo-fim lora` fine-tunes a model without converting it."
+        )
     tokenizer = load_tokenizer(tokenizer_name or name)
     if tokenizer.vocab_size > config.vocab_size:
         raise FIMError(
             f"The tokenizer has {tokenizer.vocab_size} tokens, but {name} has {config.vocab_size} embedding rows. "
             "Name the model's own with --tokenizer."
         )
-    format = format or default_format(tokenizer)
+    tokenizer, format = choose_format(tokenizer, format)
     tokenizer, added = with_format(tokenizer, format)
     tokenizer, requested = with_special_tokens(tokenizer, tokens)
     added += requested
@@ -65,6 +73,8 @@ def import_model(
     planned = list(links(config.model_type, model | context, rows))
     weights = PublishedWeights(name)
     stored_names = _match_names(planned, weights.names, name)
+    if config.tie_word_embeddings:
+        weights.check_tied()
     added_ids = [tokenizer.token_id(token) or 0 for token in added]
 
     with staged(out) as folder, progress("Converting", len(planned)) as advance:
@@ -84,6 +94,7 @@ def import_model(
 
         dtype = weights.read(stored_names[planned[0].names[0]]).dtype
         write_weights(folder / WEIGHTS_FOLDER, planned, dtype, convert)
+        keep_original(name, folder)
         vocabulary_file = save_tokenizer(tokenizer, folder)
         _write_configs(folder, out, model, vocabulary_file, tokenizer.detokenize([tokenizer.eod]))
     return {

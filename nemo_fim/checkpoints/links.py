@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from nemo_fim.checkpoints.architectures import head_size, query_groups
+from nemo_fim.checkpoints.architectures import GATED_TYPES, head_size, query_groups
 
 EMBEDDING, OUTPUT = "model.embedding.word_embeddings.weight", "model.output_layer.weight"
 _QKV, _PROJECTION = "self_attention.linear_qkv", "self_attention.linear_proj"
@@ -56,7 +56,7 @@ def links(model_type: str, model: Mapping[str, Any], vocabulary_rows: int) -> It
     """`model` has NeMo's keys."""
     hidden, ffn, heads = model["hidden_size"], model["ffn_hidden_size"], model["num_attention_heads"]
     size, groups = head_size(model), query_groups(model)
-    is_gpt, is_gated = model_type in ("gpt2", "gpt_bigcode"), model_type in ("llama", "qwen2")
+    is_gpt, is_gated = model_type in ("gpt2", "gpt_bigcode"), model_type in GATED_TYPES
     norm_parts = ("weight",) if is_gated else ("weight", "bias")
 
     embedding = "transformer.wte.weight" if is_gpt else "model.embed_tokens.weight"
@@ -89,6 +89,9 @@ def links(model_type: str, model: Mapping[str, Any], vocabulary_rows: int) -> It
                 yield Link(
                     f"model.decoder.layers.{key}.layer_norm_{part}", layer, (f"{block}.{name}.{part}",), (hidden,)
                 )
+        for part in "qk" if model_type == "qwen3" else ():
+            key = f"model.decoder.layers.self_attention.{part}_layernorm.weight"
+            yield Link(key, layer, (f"{block}.self_attn.{part}_norm.weight",), (size,))
         for key, (names, shape, order) in linears.items():
             has_bias = model.get("bias", True) or (key == _QKV and model.get("qkv_bias"))
             for part, part_shape in (("weight", shape), ("bias", shape[:1]))[: 2 if has_bias else 1]:

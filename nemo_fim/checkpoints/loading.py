@@ -11,7 +11,7 @@ from huggingface_hub import try_to_load_from_cache
 from nemo_fim.checkpoints.adapters import base_name, load_merged
 from nemo_fim.checkpoints.exporting import NemoCheckpoint
 from nemo_fim.checkpoints.folders import ADAPTER_FILE, find_checkpoint, staged
-from nemo_fim.checkpoints.published import from_pretrained
+from nemo_fim.checkpoints.published import load_config, load_model
 from nemo_fim.tokenizer.adapter import Tokenizer
 from nemo_fim.tokenizer.loading import load_tokenizer
 from nemo_fim.tokenizer.saving import save_tokenizer
@@ -40,16 +40,16 @@ def open_model(name: str, tokenizer_name: str | None) -> OpenedModel:
         def load_exported(dtype: Any) -> Any:
             with tempfile.TemporaryDirectory() as scratch:
                 checkpoint.save(Path(scratch, "model"))
-                return from_pretrained("AutoModelForCausalLM", f"{scratch}/model", torch_dtype=dtype)
+                return load_model(f"{scratch}/model", torch_dtype=dtype)
 
         return OpenedModel(checkpoint.config, checkpoint.tokenizer, checkpoint.format, _stamps(path), load_exported)
 
-    config = from_pretrained("AutoConfig", name)
+    config = load_config(name)
     folder = Path(name).expanduser()
     version = _stamps(folder) if folder.exists() else try_to_load_from_cache(name, "config.json")  # a commit's path
 
     def load(dtype: Any) -> Any:
-        return from_pretrained("AutoModelForCausalLM", name, torch_dtype=dtype)
+        return load_model(name, torch_dtype=dtype)
 
     return OpenedModel(config, load_tokenizer(tokenizer_name or name), None, version, load)
 

@@ -9,12 +9,33 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from nemo_fim.checkpoints.configs import read_config
 from nemo_fim.errors import FIMError, require
+from nemo_fim.tokenizer.model_files import find_file
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_HEAD = "lm_head.weight"
 
 
-def from_pretrained(kind: str, name: str, **options: Any) -> Any:
+def load_config(name: str) -> Any:
+    """The transformers config of a model that any version of transformers saved."""
+    config = _from_pretrained("AutoConfig", name)
+    if not require("transformers", "lora", "A Hugging Face model").__version__.startswith("4."):
+        return config
+    values = read_config(name)
+    if values.get("rope_parameters"):
+        raise FIMError(f"{name} has rope_parameters that only transformers 5 reads. Upgrade transformers.")
+    return type(config).from_dict(values | {"_name_or_path": config.name_or_path})
+
+
+def load_model(name: str, **options: Any) -> Any:
+    model = _from_pretrained("AutoModelForCausalLM", name, config=load_config(name), **options)
+    if getattr(model.config, "tie_word_embeddings", False):
+        PublishedWeights(name).check_tied()
+    return model
+
+
+def _from_pretrained(kind: str, name: str, **options: Any) -> Any:
     """`kind` names a class of transformers. No code that comes with a model is run."""
     loader = getattr(require("transformers", "lora", "A Hugging Face model"), kind)
     try:
@@ -43,30 +64,29 @@ class PublishedWeights:
         opened = self._open(self._files[name])
         return opened[name] if isinstance(opened, dict) else opened.get_tensor(name)
 
+    def check_tied(self) -> None:
+        """For a config that ties the head. transformers 4 would drop a head that differs, and 5 would keep it."""
+        tables = [name for name in self._files if name.endswith(("embed_tokens.weight", "wte.weight"))]
+        if _HEAD in self._files and tables and not self.read(_HEAD).equal(self.read(tables[0])):
+            raise FIMError(
+                f"{self._name} has tie_word_embeddings: true in its config.json, but its {_HEAD} differs from its "
+                f"{tables[0]}, and would be lost. Set tie_word_embeddings to false."
+            )
+
     def _paths(self) -> list[Path]:
         for single in _WEIGHT_FILES:
-            if path := self._find(single):
+            if path := find_file(self._name, single):
                 return [path]
-            if index := self._find(f"{single}.index.json"):
+            if index := find_file(self._name, f"{single}.index.json"):
                 try:
                     shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
                 except (ValueError, KeyError, TypeError) as error:
                     raise FIMError(f"{index} is damaged ({error!r}). Copy or download it again.") from None
-                found = {shard: self._find(shard) for shard in shards}
+                found = {shard: find_file(self._name, shard) for shard in shards}
                 if missing := [shard for shard, path in found.items() if path is None]:
                     raise FIMError(f"{self._name} lacks {', '.join(missing)}. Copy or download it again.")
                 return list(filter(None, found.values()))
-        raise FIMError(f"{self._name} has no {' or '.join(_WEIGHT_FILES)}, or it did not download. Check the name.")
-
-    def _find(self, file_name: str) -> Path | None:
-        if (folder := Path(self._name).expanduser()).is_dir():
-            return folder / file_name if (folder / file_name).is_file() else None
-        from huggingface_hub import hf_hub_download
-
-        try:
-            return Path(hf_hub_download(self._name, file_name))
-        except Exception:  # the hub's errors share no base class across its versions
-            return None
+        raise FIMError(f"{self._name} has no {' or '.join(_WEIGHT_FILES)}. Check the name.")
 
     def _open(self, path: Path) -> Any:
         try:

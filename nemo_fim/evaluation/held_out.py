@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -33,7 +34,7 @@ def cut_tasks(folder: Path, spans: str, count: int, seed: int) -> list[Infill]:
     if holds_rows(manifest):
         raise FIMError(f"{folder} holds instruction rows, which have no middles. Give --tasks a folder of code.")
     tokenizer, prefix = load_tokenizer(folder / "tokenizer"), str(folder / "valid")
-    every_file = {"rate": 1, "fragment_rate": 1, "spans": spans, "max_middle_chars": _LONGEST_MIDDLE}
+    every_file: dict[str, Any] = {"rate": 1, "fragment_rate": 1, "spans": spans, "max_middle_chars": _LONGEST_MIDDLE}
     settings = resolve(manifest["settings"]["format"], tokenizer, **every_file)
     vocabulary = bind(settings, tokenizer)
     nodes = NodeParser(vocabulary, None, prefix) if spans == "syntax" else None

@@ -73,7 +73,7 @@ def companion_files(tokenizer: Tokenizer) -> tuple[Path, ...]:
 
 def with_changes(tokenizer: Tokenizer, **changes: Any) -> Tokenizer:
     """A copy in which some arguments of `Tokenizer` differ."""
-    arguments = {
+    arguments: dict[str, Any] = {
         "backend": tokenizer._backend,
         "name": tokenizer.name,
         "eod": tokenizer.eod,

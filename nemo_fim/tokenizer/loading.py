@@ -12,7 +12,7 @@ from nemo_fim.tokenizer.backend import Backend
 from nemo_fim.tokenizer.end_tokens import DOCUMENT_ENDS
 from nemo_fim.tokenizer.huggingface import HuggingFaceBackend, byte_alphabet
 from nemo_fim.tokenizer.model_files import find_file
-from nemo_fim.tokenizer.notes import NOTES_KEY, ORIGINAL_SETTINGS
+from nemo_fim.tokenizer.notes import NOTES_KEY, ORIGINAL
 from nemo_fim.tokenizer.sentencepiece import SentencePieceBackend
 from nemo_fim.tokenizer.wrappers import adapt
 
@@ -101,9 +101,10 @@ def _read_settings(folder: Path) -> dict[str, Any]:
 def _as_original(settings: dict[str, Any]) -> dict[str, Any]:
     """Undoes what `save_tokenizer` changed for training."""
     notes = dict(settings.get(NOTES_KEY, {}))
-    if (original := notes.pop(ORIGINAL_SETTINGS, None)) is None:
+    if (original := notes.pop(ORIGINAL, None)) is None:
         return settings
-    return settings | original | {NOTES_KEY: notes}
+    kept = {key: value for key, value in settings.items() if key not in original["lacks"]}
+    return kept | original["settings"] | {NOTES_KEY: notes}
 
 
 def _read_backend(path: Path) -> Backend:

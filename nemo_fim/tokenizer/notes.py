@@ -9,8 +9,8 @@ from nemo_fim.tokenizer.adapter import Tokenizer, settings_of, with_changes
 
 NOTES_KEY = "nemo_fim"
 
-ORIGINAL_SETTINGS = "original_settings"
-"""In a copy made for training: the settings of the original that the copy lacks or changes."""
+ORIGINAL = "original"
+"""In a copy made for training: the original's `settings` that the copy lacks or changes, and the keys it `lacks`."""
 
 
 def noted(tokenizer: Tokenizer, key: str) -> Any:

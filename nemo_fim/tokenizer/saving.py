@@ -9,7 +9,7 @@ from typing import Any
 from nemo_fim.tokenizer.adapter import Tokenizer, backend_of, companion_files, opens_with_bos, settings_of, with_changes
 from nemo_fim.tokenizer.backend import Backend
 from nemo_fim.tokenizer.huggingface import HuggingFaceBackend
-from nemo_fim.tokenizer.notes import NOTES_KEY, ORIGINAL_SETTINGS
+from nemo_fim.tokenizer.notes import NOTES_KEY, ORIGINAL
 from nemo_fim.tokenizer.sentencepiece import SentencePieceBackend, with_control_symbols
 
 PLAIN_CLASS = "PreTrainedTokenizerFast"
@@ -43,9 +43,9 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> Path:
     """
     original, settings = dict(settings_of(tokenizer)), training_settings(tokenizer)
     notes = original.pop(NOTES_KEY, {})
-    if differing := {key: value for key, value in original.items() if settings.get(key) != value}:
-        notes = notes | {ORIGINAL_SETTINGS: differing}
-    return write_tokenizer(tokenizer, settings | ({NOTES_KEY: notes} if notes else {}), folder)
+    differing = {key: value for key, value in original.items() if key not in settings or settings[key] != value}
+    undo = {"settings": differing, "lacks": sorted(settings.keys() - original.keys())}
+    return write_tokenizer(tokenizer, settings | {NOTES_KEY: notes | {ORIGINAL: undo}}, folder)
 
 
 def training_settings(tokenizer: Tokenizer) -> dict[str, Any]:
@@ -58,9 +58,14 @@ def training_settings(tokenizer: Tokenizer) -> dict[str, Any]:
     if isinstance(backend, HuggingFaceBackend):
         settings |= {"tokenizer_class": PLAIN_CLASS, "clean_up_tokenization_spaces": False}
         return settings | {"model_input_names": ["input_ids", "attention_mask"]}
+    # Only its legacy mode puts SentencePiece's dummy space before a text that starts with a space.
     # transformers reads a control symbol from text only if it is listed.
     listed = {str(token): {"content": tokenizer.detokenize([token]), "special": True} for token in backend.special}
-    return settings | {"tokenizer_class": "LlamaTokenizer", "legacy": False, "added_tokens_decoder": listed}
+    return settings | {
+        "tokenizer_class": "LlamaTokenizer",
+        "legacy": saved.get("legacy", True),
+        "added_tokens_decoder": listed,
+    }
 
 
 def write_tokenizer(tokenizer: Tokenizer, settings: dict[str, Any], folder: Path) -> Path:

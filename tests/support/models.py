@@ -10,6 +10,12 @@ from tests.support.preparing import call
 
 _ROTARY = {"intermediate_size": 48, "num_key_value_heads": 2, "rope_theta": 500.0}
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+_GRANITE = {
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.125,
+    "logits_scaling": 1.5,
+}
 KINDS = {
     "bigcode": {"model_type": "gpt_bigcode"},
     "bigcode_heads": {"model_type": "gpt_bigcode", "multi_query": False, "activation_function": "gelu"},
@@ -20,6 +26,9 @@ KINDS = {
     "llama3": {"model_type": "llama", "rope_scaling": {"rope_type": "llama3", **_LLAMA3}, "head_dim": 16, **_ROTARY},
     "llama_biased": {"model_type": "llama", "attention_bias": True, "mlp_bias": True, **_ROTARY},
     "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True, **_ROTARY},
+    "qwen3": {"model_type": "qwen3", "head_dim": 16, **_ROTARY},
+    "mistral": {"model_type": "mistral", "sliding_window": 128, "head_dim": 16, **_ROTARY},
+    "granite": {"model_type": "granite", "tie_word_embeddings": True, **_GRANITE, **_ROTARY},
 }
 
 
