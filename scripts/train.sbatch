@@ -3,12 +3,14 @@
 #
 #   CONTAINER=/images/nemo-fim.sqsh DATA=/data/prepared RESULTS=/runs/first sbatch scripts/train.sbatch [overrides]
 #
-# CONTAINER has nemo-fim installed (docs/training.md). Every node must see DATA and RESULTS.
+# CONTAINER has nemo-fim installed (docs/gpu.md). Every node must see DATA and RESULTS.
+# --mem=0 asks for all of a node's memory, which a save needs and --exclusive does not imply.
 #SBATCH --job-name=nemo-fim
 #SBATCH --nodes=4
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=04:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -26,8 +28,8 @@ export CUDA_DEVICE_MAX_CONNECTIONS=1 HF_HUB_OFFLINE=1
 
 srun --kill-on-bad-exit=1 --container-image="$CONTAINER" --container-mounts="$DATA:$DATA:ro,$RESULTS:$RESULTS" \
   nemo-fim train --config-name "$CONFIG" "+data='$DATA'" \
-  trainer.num_nodes="$SLURM_JOB_NUM_NODES" trainer.devices="$SLURM_NTASKS_PER_NODE" trainer.enable_progress_bar=false \
-  "exp_manager.explicit_log_dir='$RESULTS'" "exp_manager.max_time_per_run='$limit'" "$@"
+  trainer.num_nodes="$SLURM_JOB_NUM_NODES" trainer.devices="$SLURM_NTASKS_PER_NODE" ++trainer.enable_progress_bar=false \
+  "++exp_manager.explicit_log_dir='$RESULTS'" "++exp_manager.max_time_per_run='$limit'" "$@"
 
 # A failure has ended the script above. A run that used all its time has more to do.
 if ((SECONDS >= TRAIN_SECONDS)); then

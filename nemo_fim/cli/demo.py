@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -14,8 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from nemo_fim.cli.arguments import within
-from nemo_fim.cli.train import TRAINER, path_override, train_line
+from nemo_fim.cli.train import TRAINER, path_override
 from nemo_fim.errors import FIMError
+from nemo_fim.hosts.cpu.environment import let_idle_threads_sleep
+from nemo_fim.hosts.nemo.gpu_stack import CONTAINER, missing_for_recipes
 
 _MARKER = ".nemo-fim-demo"
 _VOCABULARY_SIZE = 2048
@@ -36,20 +39,25 @@ def run(given: argparse.Namespace) -> dict[str, Any]:
         raise FIMError("The demo needs NeMo. In the nemo-fim checkout, run scripts/demo.sh or: pip install '.[nemo]'")
     out = given.out.absolute()
     _claim(out)
+    let_idle_threads_sleep()
+    if missing := missing_for_recipes():
+        print(f"The demo runs on the CPU. For a GPU it lacks: {', '.join(missing)}. The libraries are in {CONTAINER}.")
+    device, platform = ("CPU", ["+platform=cpu"]) if missing else ("GPU", [])
     print("Making a tokenizer and a corpus from Python's standard library...")
     _prepare(out)
     log = out / "train.log"
-    print(f"Training starcoder_tiny on the CPU. NeMo's own output goes to {log}")
+    print(f"Training starcoder_tiny on the {device}. NeMo's own output goes to {log}")
     data = path_override("+data", out / "data")
-    losses = _train([data, path_override("exp_manager.explicit_log_dir", out / "run")], given.steps, log)
+    losses = _train([data, path_override("exp_manager.explicit_log_dir", out / "run"), *platform], given.steps, log)
     checkpoint = str(next((out / "run" / "checkpoints").glob("*-last")))
     return {
+        "device": device.lower(),
         "first_loss": losses[0],
         "last_loss": losses[-1],
         "checkpoint": checkpoint,
         "infill": {"prefix": _PREFIX, "middle": _fill_in(checkpoint), "suffix": _SUFFIX},
         "log": str(log),
-        "train_command": train_line(data, "model.data.fim.rate=0.9"),
+        "train_command": shlex.join(["nemo-fim", "train", data, "model.data.fim.rate=0.9", *platform]),
     }
 
 
@@ -102,7 +110,7 @@ def _prepare(out: Path) -> None:
 
 
 def _train(overrides: list[str], steps: int, log: Path) -> list[float]:
-    overrides += ["+platform=cpu", f"trainer.max_steps={steps}", "trainer.enable_progress_bar=false"]
+    overrides += [f"trainer.max_steps={steps}", "trainer.enable_progress_bar=false"]
     overrides += [f"trainer.log_every_n_steps={max(steps // 10, 1)}", f"model.optim.sched.warmup_steps={steps // 30}"]
     # Inside a cluster's job, Lightning would take this one process for a rank of that job.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("SLURM_")}

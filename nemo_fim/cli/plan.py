@@ -54,13 +54,15 @@ def describe(report: dict[str, Any]) -> str:
         title = "As configured" if report["configured"] else "Instead"
         verdict = "fits" if shown["fits"] else "does not fit"
         lines.append(f"{title}, {_name(shown)} {verdict} {hardware}, and takes {_hours(shown)}. On the fullest GPU:")
-        lines += [f"  {kind:<12}{size / 1e9:>7.1f} GB" for kind, size in shown["memory"].items()]
+        lines += _sizes(shown["memory"])
+        lines += ["In host memory, on the fullest node during a save:", *_sizes(shown["host_memory"])]
     if report["layouts"]:
         lines += ["", "Layouts that fit, the quickest first:"]
     else:
         lines += ["", f"No layout fits {hardware}. Use more GPUs or a shorter length, or `nemo-fim lora`."]
     for layout in report["layouts"][:_LAYOUTS_SHOWN]:
-        lines.append(f"  {_name(layout)}: {layout['memory']['total'] / 1e9:.0f} GB, {_hours(layout)}")
+        on_gpu, on_host = (layout[kind]["total"] / 1e9 for kind in ("memory", "host_memory"))
+        lines.append(f"  {_name(layout)}: {on_gpu:.0f} GB a GPU, {on_host:.0f} GB of host memory, {_hours(layout)}")
         lines.append(f"    {' '.join(layout['overrides'])}")
     return "\n".join(
         [
@@ -70,6 +72,10 @@ def describe(report: dict[str, Any]) -> str:
             "30% to 60% of the GPU's peak, a fast interconnect, and 3 GB plus a tenth of the memory as overhead.",
         ]
     )
+
+
+def _sizes(memory: dict[str, int]) -> list[str]:
+    return [f"  {kind:<12}{size / 1e9:>7.1f} GB" for kind, size in memory.items()]
 
 
 def _name(layout: dict[str, Any]) -> str:

@@ -10,7 +10,11 @@ from nemo_fim.planning.hardware import GPU
 UTILISATION = (0.6, 0.3)
 """The share of a GPU's peak that a run reaches, recomputation included: at best and at worst."""
 
+MCORE_OPTIMIZER, APEX_OPTIMIZER = "mcore_distributed_optim", "distributed_fused_adam"
+"""The two optimizers that split their state over the data-parallel ranks."""
+
 _RUNTIME_BYTES, _FRAGMENTATION = 3e9, 0.1
+_HOST_BYTES_PER_RANK = 4_000_000_000  # Python, NeMo, CUDA's libraries and the loader's workers
 
 
 class Layout(NamedTuple):
@@ -34,6 +38,10 @@ class Estimator:
         self._norm = self._hidden * (1 if model.get("normalization", "").lower() == "rmsnorm" else 2)
         self._is_tied = model.get("share_embeddings_and_output_weights", True)
         self._recomputes = model.get("activations_checkpoint_granularity") == "full"
+        self._optimizer = model["optim"].get("name", "adam")
+        has_half_weights = is_mixed_precision and model.get("megatron_amp_O2")
+        self._weight_bytes = 2 if has_half_weights else 4
+        self._state_bytes = 12 if has_half_weights else 8  # Adam's two moments, and the weights in fp32
 
     def parameters(self, tensor: int) -> int:
         """Of the whole model. TP matters only through the padding of the vocabulary."""
@@ -53,6 +61,29 @@ class Estimator:
         stages = enumerate(self.parameters_by_stage(layout.tensor, layout.pipeline))
         return max((self._stage_memory(layout, *stage) for stage in stages), key=lambda kinds: kinds["total"])
 
+    def host_memory(self, layout: Layout, ranks_per_node: int) -> dict[str, int]:
+        """Bytes by kind during a save, on the node that needs the most."""
+        # NeMo numbers the ranks by TP first, then by DP, then by PP.
+        by_rank = [
+            self.saved_bytes(layout, parameters, is_first_copy=copy == 0)
+            for parameters in self.parameters_by_stage(layout.tensor, layout.pipeline)
+            for copy in range(layout.data)
+            for _ in range(layout.tensor)
+        ]
+        nodes = [by_rank[first : first + ranks_per_node] for first in range(0, len(by_rank), ranks_per_node)]
+        kinds = {"checkpoint": max(map(sum, nodes)), "processes": len(nodes[0]) * _HOST_BYTES_PER_RANK}
+        return kinds | {"total": sum(kinds.values())}
+
+    def saved_bytes(self, layout: Layout, parameters: int, is_first_copy: bool) -> int:
+        """What one rank copies to the host for a save. Of the data-parallel copies, the first writes the weights."""
+        weights = parameters * self._weight_bytes if is_first_copy else 0
+        state = parameters * (12 if self._optimizer in (MCORE_OPTIMIZER, APEX_OPTIMIZER) else self._state_bytes)
+        if self._optimizer == APEX_OPTIMIZER:
+            return weights + state  # every rank gathers all of it
+        if self._optimizer == MCORE_OPTIMIZER and self._model.get("dist_ckpt_parallel_dist_opt", True):
+            return weights + state // layout.data
+        return weights + state if is_first_copy else 0
+
     def seconds(self, layout: Layout, gpu: GPU, tokens: int) -> tuple[float, float]:
         window = self._model.get("window_size")
         span = min(window[0] + 1, self._length) if window else self._length
@@ -64,17 +95,23 @@ class Estimator:
         return at_peak / UTILISATION[0], at_peak / UTILISATION[1]
 
     def _stage_memory(self, layout: Layout, stage: int, parameters: int) -> dict[str, int]:
-        model = self._model
-        has_half_weights = self._is_mixed and model.get("megatron_amp_O2")
-        sharers = layout.data if "distributed" in model["optim"]["name"] else 1
+        sharers = layout.data if "distributed" in self._optimizer else 1
+        with_padding = parameters + self._bucket_padding(layout)
         kinds = {
-            "weights": parameters * (2 if has_half_weights else 4),
-            "gradients": parameters * 4,
-            "optimizer": parameters * (12 if has_half_weights else 8) // sharers,
+            "weights": parameters * self._weight_bytes,
+            "gradients": with_padding * 4,
+            "optimizer": with_padding * self._state_bytes // sharers,
             "activations": int(self._activations(layout, stage)),
         }
         kinds["overhead"] = int(_RUNTIME_BYTES + _FRAGMENTATION * sum(kinds.values()))
         return kinds | {"total": sum(kinds.values())}
+
+    def _bucket_padding(self, layout: Layout) -> int:
+        """Apex's optimizer gives each layer whole buckets of fp32 gradients. This counts their unused places."""
+        if self._optimizer != APEX_OPTIMIZER:
+            return 0
+        bucket = max(int(self._model["optim"].get("bucket_cap_mb", 100) * 2**20 / 4), 1)
+        return self._layers // layout.pipeline * (-self._layer(layout.tensor) % bucket)
 
     def _activations(self, layout: Layout, stage: int) -> float:
         model, tensor, hidden = self._model, layout.tensor, self._hidden

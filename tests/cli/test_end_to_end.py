@@ -112,6 +112,8 @@ def test_an_install_changes_no_package_and_runs_the_demo(checkout, tmp_path, ori
     assert report["last_loss"] < report["first_loss"] - 1
     assert (Path(report["checkpoint"]) / "common.pt").is_file()
     assert report["infill"]["middle"].strip()
+    assert report["device"] == "cpu"
+    assert "For a GPU it lacks: a GPU that torch can use, Apex, Transformer Engine." in done.stderr
     assert "Fast path" in done.stderr
     assert "<fim_middle>" in done.stderr
     assert "[NeMo" not in done.stderr

@@ -1,14 +1,18 @@
 import os
 import shutil
+import sys
+import types
 from importlib.resources import files
 
 import pytest
+import torch
 from hydra import compose, initialize_config_dir
 from hydra.core.hydra_config import HydraConfig
 
 from nemo_fim import FIMError
 from nemo_fim.formats.presets import FORMATS
-from nemo_fim.hosts.nemo import preflight
+from nemo_fim.hosts.cpu.environment import hide_gpu_stack
+from nemo_fim.hosts.nemo import callbacks, gpu_stack, preflight
 from nemo_fim.hosts.nemo.job import completed, fim_settings
 from tests.support.training import train
 
@@ -39,6 +43,10 @@ def composed(*overrides, name="starcoder_tiny"):
             r"TP must divide model\.num_query_groups \(1\). On 2 ranks these work: TP 1 × PP 1, TP 1 × PP 2\.",
         ),
         (["model.window_size=[7,0]"], "no sliding window"),
+        (
+            ["trainer.devices=2", "model.tensor_model_parallel_size=2", "+model.qk_layernorm=true"],
+            "only model.optim.name=mcore_distributed_optim sums",
+        ),
         (["model.data.seq_length=200"], "Make them equal"),
     ],
 )
@@ -56,6 +64,46 @@ def test_a_launcher_that_started_too_few_ranks_is_refused(job, monkeypatch):
 
 def test_without_a_gpu_the_script_names_the_override(job, tmp_path):
     assert "+platform=cpu" in train(tmp_path, *job[1:], CUDA_VISIBLE_DEVICES="").refused()
+
+
+def test_a_gpu_without_its_libraries_is_told_the_three_ways_on(job, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
+    for name in ("apex", "transformer_engine"):
+        monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(FIMError, match=r"Apex and Transformer Engine .* container .*nemo-fim lora.*\+platform=cpu"):
+        preflight.check_job(composed(*job[1:]))
+    assert gpu_stack.missing_for_recipes() == ["a GPU with bf16 (Ampere or later)", "Apex", "Transformer Engine"]
+
+
+def test_the_cpu_platform_refuses_a_script_that_has_imported_apex(monkeypatch):
+    monkeypatch.setitem(sys.modules, "apex", types.ModuleType("apex"))
+    with pytest.raises(FIMError, match="Give the same arguments to `nemo-fim train`"):
+        hide_gpu_stack()
+
+
+def test_fp16_takes_apexs_optimizer_whose_keys_do_nothing_with_the_other():
+    def model(*changes):
+        return completed(composed("+model.optim.dtype=bf16", *changes)).model
+
+    assert model("trainer.precision=16").optim.name == "distributed_fused_adam"
+    assert not list(preflight.cautions(model("trainer.precision=16"), 300, False))
+    assert "model.optim.dtype does nothing" in next(preflight.cautions(model(), 300, False))
+
+
+@pytest.mark.parametrize("key", [None, "transformer_engine", "masked_softmax_fusion", "get_attention_mask_from_fusion"])
+def test_each_key_that_drops_the_document_mask_is_named(key):
+    changes = ("+platform=cpu", "model.data.reset_attention_mask=true", *([f"model.{key}=true"] if key else []))
+    found = [caution.split(":")[0] for caution in preflight.cautions(completed(composed(*changes)).model, 300, False)]
+    assert found == ([f"reset_attention_mask does nothing with model.{key}"] if key else [])
+
+
+@pytest.mark.parametrize(("tried", "rank", "warnings"), [("2.4.0", "0", 0), ("2.3.1", "0", 1), ("2.3.1", "3", 0)])
+def test_only_the_first_rank_warns_and_only_of_another_minor_version(monkeypatch, capsys, tried, rank, warnings):
+    monkeypatch.setitem(preflight.TRIED_VERSIONS, "nemo-toolkit", tried)
+    monkeypatch.setenv("SLURM_PROCID", rank)
+    callbacks._warn_about_versions.__wrapped__()
+    assert capsys.readouterr().err.count("nemo-toolkit 2.4.1 has not been tried") == warnings
 
 
 def test_a_cut_off_corpus_stops_the_script(job, corpus, tmp_path):
@@ -82,11 +130,8 @@ def test_a_key_of_the_block_can_be_set_with_or_without_a_plus():
     assert (settings.loss, dict(settings.spans)) == ("middle", {"character": 0.75, "line": 0.25})
 
 
-def test_settings_that_do_nothing_and_untried_versions_are_warned_about(monkeypatch):
+def test_settings_that_do_nothing_are_warned_about():
     assert not list(preflight.cautions(completed(composed()).model, 300, False))
-    assert not list(preflight.untried_versions())
-    monkeypatch.setitem(preflight.TRIED_VERSIONS, "nemo-toolkit", "2.3.0")
-    assert "nemo-toolkit 2.4.1 has not been tried" in next(preflight.untried_versions())
     changes = (
         "model.data.reset_attention_mask=true",
         "model.data.reset_position_ids=true",

@@ -50,6 +50,9 @@ def test_a_recipe_is_complete_and_has_a_valid_layout(name, nodes):
     config = completed(composed(name=name))
     check_layout(config, nodes * config.trainer.devices)
     assert (config.trainer.precision, config.model.transformer_engine) == ("bf16", True)
-    assert (config.model.optim.name, config.model.optim.sched.min_lr) == ("distributed_fused_adam", pytest.approx(3e-5))
+    assert (config.model.optim.name, config.model.optim.sched.min_lr) == (
+        "mcore_distributed_optim",
+        pytest.approx(3e-5),
+    )
     settings = fim_settings(config.model)
     assert (settings.rate, settings.split_sample) == (0.5, "<file_sep>" if name.startswith("starcoder2") else None)

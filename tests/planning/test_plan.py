@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 
 from nemo_fim.hosts.nemo.samples import compose_job
 from nemo_fim.planning.estimates import Estimator, Layout
-from nemo_fim.planning.hardware import GPUS
+from nemo_fim.planning.hardware import GPUS, cgroup_limits, node_memory
 from tests.hosts.test_recipes import PARAMETERS
 from tests.support.models import KINDS, load_model, refused, report, save_model
 from tests.support.preparing import call, content_rows, numbered, prepare, write_files
@@ -49,6 +49,48 @@ def test_each_layout_that_is_offered_can_be_pasted():
         assert layout["memory"]["total"] < 80e9
 
 
+def test_host_memory_counts_what_the_ranks_of_a_node_save():
+    job, parameters = ("plan", "starcoder_7b", "model.pipeline_model_parallel_size=1"), PARAMETERS["starcoder_7b"]
+
+    def bytes_per_parameter(*changes):
+        return report(*job, *changes)["host_memory"]["checkpoint"] / parameters
+
+    assert bytes_per_parameter() == 2 + 12
+    assert bytes_per_parameter("--gpus=32") == 2 + 12 / 4
+    assert bytes_per_parameter("--gpus=32", "+model.dist_ckpt_parallel_dist_opt=false") == 2 + 12
+    assert bytes_per_parameter("--gpus=32", "model.optim.name=distributed_fused_adam") == 2 + 12 * 8
+    text = call(*job)[1]
+    assert "on the fullest node during a save:\n  checkpoint    102.6 GB\n  processes      32.0 GB" in text
+
+
+def test_apexs_padding_of_each_layer_to_whole_buckets_is_counted():
+    """Each of these 30 layers has 3 million parameters, in a bucket for 33.5 million."""
+    small = ("plan", "starcoder2_3b", "model.hidden_size=576", "--gpus=1", "model.optim.name=distributed_fused_adam")
+    assert 30 * 2**27 < report(*small)["configured"]["memory"]["gradients"] < 31 * 2**27
+
+
+@pytest.mark.parametrize(
+    ("membership", "limits"),
+    [
+        ("0::/job/task", {"memory.max": "9", "job/memory.max": "5", "job/task/memory.max": "max"}),
+        (
+            "5:cpu,cpuacct:/other\n4:memory:/job/task",
+            {"memory/memory.limit_in_bytes": "9", "memory/job/memory.limit_in_bytes": "5"},
+        ),
+    ],
+)
+def test_the_limits_of_a_control_group_and_its_parents_are_read(tmp_path, membership, limits):
+    files = {f"sys/fs/cgroup/{name}": f"{limit}\n" for name, limit in limits.items()}
+    assert list(cgroup_limits(write_files(tmp_path, files | {"proc/self/cgroup": membership}))) == [5, 9]
+
+
+def test_slurms_limit_counts_unless_it_is_the_whole_node(monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "0")
+    assert node_memory() > 100 << 20
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "100")
+    assert node_memory() == 100 << 20
+
+
 def test_a_model_that_cannot_fit_is_told_so():
     status, output, _ = call("plan", "starcoder_15b", "--tokens=1e8", "--gpus=1")
     assert status == 0
@@ -70,7 +112,7 @@ def test_a_mistake_is_named(arguments, cause):
 
 
 def test_a_plan_imports_no_trainer():
-    program = "import sys; from nemo_fim.cli.main import main; main(['plan', 'starcoder_1b'])"
+    program = "import sys; from nemo_fim.cli.main import main; assert main(['plan', 'starcoder_1b']) == 0"
     program += "; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
 

@@ -117,10 +117,11 @@ model:
     validation_drop_last: true
 
   optim:
-    name: distributed_fused_adam
-    bucket_cap_mb: 128
+    name: mcore_distributed_optim
     overlap_grad_sync: true
     overlap_param_sync: true
+    # These two are for Apex's distributed_fused_adam, which fp16 and the checkpoints that hold its state use.
+    bucket_cap_mb: 128
     contiguous_grad_buffer: true
     lr: 3.0e-4
     weight_decay: 0.1

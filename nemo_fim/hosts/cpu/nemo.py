@@ -19,12 +19,12 @@ def install() -> None:
     # NeMo compiles some functions with TorchScript on import, and needs torch's real factories for that.
     importlib.import_module("nemo.collections.nlp.models.language_modeling.megatron_gpt_model")
     stand_in_for_cuda()
-    _seed_without_a_gpu()
-    _stand_in_for_apex()
+    seed_without_a_gpu()
+    stand_in_for_apex()
     _stand_in_for_transformer_engine()
 
 
-def _seed_without_a_gpu() -> None:
+def seed_without_a_gpu() -> None:
     from megatron.core.tensor_parallel import random
     from nemo.collections.nlp.modules.common.megatron import megatron_init
 
@@ -35,7 +35,7 @@ def _seed_without_a_gpu() -> None:
     replace(megatron_init, _set_random_seed=seed_with_tracker)
 
 
-def _stand_in_for_apex() -> None:
+def stand_in_for_apex() -> None:
     from megatron.core import tensor_parallel
     from nemo.core.optim.mcore_optim import McoreDistributedOptimizer
     from nemo.core.optim.optimizers import AVAILABLE_OPTIMIZERS
@@ -67,7 +67,8 @@ def _stand_in_for_apex() -> None:
 def _stand_in_for_transformer_engine() -> None:
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 
-    replace(
-        "nemo.collections.nlp.models.language_modeling.megatron_gpt_model",
-        get_specs=lambda *arguments, **keywords: get_gpt_layer_local_spec(),
-    )
+    def local_spec(name: str, config: Any, *others: Any, **keywords: Any) -> Any:
+        # Of NeMo's specs, only this one has norms on queries and keys.
+        return get_gpt_layer_local_spec(qk_layernorm=name == "decoder_block_gpt" and config.qk_layernorm)
+
+    replace("nemo.collections.nlp.models.language_modeling.megatron_gpt_model", get_specs=local_spec)

@@ -1,6 +1,7 @@
 """The Hydra callbacks behind `+fim=NAME` and `+platform=cpu`."""
 
 import functools
+import os
 import sys
 import traceback
 from collections.abc import Iterator
@@ -11,7 +12,10 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from nemo_fim.errors import stopping_on_user_error
-from nemo_fim.hosts.nemo.preflight import check_job, untried_versions
+from nemo_fim.hosts.cpu.environment import hide_gpu_stack, let_idle_threads_sleep
+from nemo_fim.hosts.nemo.preflight import check_job, is_on_cpu, untried_versions
+
+_RANK_VARIABLES = ("RANK", "SLURM_PROCID", "LOCAL_RANK", "NODE_RANK")  # of torchrun, srun and Lightning
 
 
 class UseFIMDataset(Callback):
@@ -31,11 +35,17 @@ class UseCPU(Callback):
 
 def install(config: DictConfig, dataset: bool) -> None:
     """Check the job, which is quick, and only then import NeMo and patch it."""
+    if is_on_cpu():
+        hide_gpu_stack()
+        let_idle_threads_sleep()
     check_job(config)
     _warn_about_versions()
-    from nemo_fim.hosts.nemo import patches
+    from nemo_fim.hosts.nemo import distributed_optimizer, host_memory, patches
 
     patches.mend_trainer()
+    distributed_optimizer.install()
+    if not is_on_cpu():
+        host_memory.install()
     if dataset:
         patches.use_fim_dataset()
 
@@ -43,6 +53,8 @@ def install(config: DictConfig, dataset: bool) -> None:
 @functools.cache
 def _warn_about_versions() -> None:
     """Before the import, which is where an untried version is likeliest to fail."""
+    if any(os.environ.get(name, "0") != "0" for name in _RANK_VARIABLES):
+        return
     for caution in untried_versions():
         print(f"nemo-fim: warning: {caution}", file=sys.stderr)
 

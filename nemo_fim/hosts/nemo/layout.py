@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from omegaconf import DictConfig
 
 from nemo_fim.errors import FIMError
+from nemo_fim.planning.estimates import MCORE_OPTIMIZER
 
 _UNEVEN_PIPELINE_KEYS = (
     "num_layers_in_first_pipeline_stage",
@@ -50,6 +51,10 @@ def layout_problems(model: DictConfig, world_size: int, tensor: int, pipeline: i
         yield f"TP must divide model.num_attention_heads ({model.num_attention_heads})"
     if (groups := model.get("num_query_groups")) and groups % tensor:
         yield f"in this megatron-core, TP must divide model.num_query_groups ({groups})"
+    if model.get("sequence_parallel") and model.data.seq_length % tensor:
+        yield f"with model.sequence_parallel, TP must divide model.data.seq_length ({model.data.seq_length})"
+    if model.get("qk_layernorm") and tensor > 1 and model.optim.get("name") != MCORE_OPTIMIZER:
+        yield f"only model.optim.name={MCORE_OPTIMIZER} sums the gradients of model.qk_layernorm over TP ranks"
     if model.num_layers % pipeline and not any(model.get(key) for key in _UNEVEN_PIPELINE_KEYS):
         yield f"PP must divide model.num_layers ({model.num_layers})"
     if model.global_batch_size % (model.micro_batch_size * (copies := world_size // ranks)):

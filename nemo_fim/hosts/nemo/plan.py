@@ -38,6 +38,7 @@ def plan_job(config: DictConfig, gpu_name: str, gpus: int, corpus_tokens: int | 
         return {
             **layout._asdict(),
             "memory": memory,
+            "host_memory": estimator.host_memory(layout, GPUS_PER_NODE),
             "fits": memory["total"] <= gpu.gigabytes * 1e9,
             "hours": [seconds / 3600 for seconds in estimator.seconds(layout, gpu, tokens)],
             "overrides": _overrides(layout, gpus),
@@ -52,6 +53,8 @@ def plan_job(config: DictConfig, gpu_name: str, gpus: int, corpus_tokens: int | 
     )
     tensor, pipeline = (model.get(f"{kind}_model_parallel_size", 1) for kind in ("tensor", "pipeline"))
     own = Layout(tensor, pipeline, gpus // max(tensor * pipeline, 1), model.micro_batch_size)
+    smallest = min(possible.values(), key=lambda each: each["memory"]["total"], default=None)
+    shown = possible.get(own) or next(iter(fitting), smallest)
     return {
         "parameters": estimator.parameters(max(tensor, 1)),
         "gpu": gpu_name,
@@ -62,7 +65,8 @@ def plan_job(config: DictConfig, gpu_name: str, gpus: int, corpus_tokens: int | 
         "configured": possible.get(own),
         "problem": next(layout_problems(model, gpus, tensor, pipeline), None),
         "layouts": fitting,
-        "smallest": min(possible.values(), key=lambda each: each["memory"]["total"], default=None),
+        "smallest": smallest,
+        "host_memory": shown and shown["host_memory"],
     }
 
 

@@ -10,11 +10,14 @@ from omegaconf import DictConfig, OmegaConf
 from nemo_fim.corpus.indexed import IndexedCorpus
 from nemo_fim.errors import FIMError, require
 from nemo_fim.hosts.nemo.epochs import split_blend
+from nemo_fim.hosts.nemo.gpu_stack import check_gpu_stack
 from nemo_fim.hosts.nemo.job import completed, fim_settings, uses_fim
 from nemo_fim.hosts.nemo.layout import check_layout
+from nemo_fim.planning.estimates import APEX_OPTIMIZER, MCORE_OPTIMIZER
 
 TRIED_VERSIONS = {"nemo-toolkit": "2.4.1", "megatron-core": "0.13.1"}
 _CPU_CALLBACK = "nemo_fim_cpu"
+_APEX_ONLY_KEYS = ("dtype", "param_sync_dtype", "store_params", "store_param_remainders", "adam_w_mode")
 
 
 def check_job(config: DictConfig) -> None:
@@ -22,10 +25,14 @@ def check_job(config: DictConfig) -> None:
     if uses_fim(config.model):
         fim_settings(config.model)
         check_data(config.model.data)
-    on_cpu = _CPU_CALLBACK in (HydraConfig.get().callbacks or {})
-    if not on_cpu and not require("torch", "nemo", "Training").cuda.is_available():
-        raise FIMError("No GPU was found. To run on the CPU with stand-ins, add the override +platform=cpu.")
-    check_layout(config, _world_size(config.trainer, on_cpu))
+    if not is_on_cpu():
+        check_gpu_stack(bool(config.model.get("transformer_engine")))
+    check_layout(config, _world_size(config.trainer, is_on_cpu()))
+
+
+def is_on_cpu() -> bool:
+    """Whether the job has `+platform=cpu`."""
+    return _CPU_CALLBACK in (HydraConfig.get().callbacks or {})
 
 
 def untried_versions() -> Iterator[str]:
@@ -34,17 +41,24 @@ def untried_versions() -> Iterator[str]:
             found = version(package)
         except PackageNotFoundError:
             found = "of an unknown version"
-        if found != tried:
+        if found.split(".")[:2] != tried.split(".")[:2]:
             yield f"{package} {found} has not been tried with nemo-fim, which is tested on {tried}."
 
 
 def cautions(model: DictConfig, steps: int, has_rows: bool) -> Iterator[str]:
     """Settings that run, but perhaps not as the user thinks."""
+    optimizer = model.get("optim") or {}
+    if optimizer.get("name") == MCORE_OPTIMIZER:
+        for key in filter(optimizer.__contains__, _APEX_ONLY_KEYS):
+            yield f"model.optim.{key} does nothing with {MCORE_OPTIMIZER}. It needs model.optim.name={APEX_OPTIMIZER}."
     if not uses_fim(model):
         return
     data, settings = model.data, fim_settings(model)
-    if data.get("reset_attention_mask") and model.get("get_attention_mask_from_fusion", True):
-        yield "reset_attention_mask does nothing while model.get_attention_mask_from_fusion is true."
+    if data.get("reset_attention_mask") and (keys := _keys_that_drop_the_mask(model)):
+        yield (
+            f"reset_attention_mask does nothing with {', '.join(keys)}: the attention is causal over the whole "
+            "sample, so a document sees those before it."
+        )
     if data.get("reset_position_ids") and model.get("position_embedding_type") == "rope":
         yield "reset_position_ids does nothing with RoPE, which takes no position ids."
     if model.get("context_parallel_size", 1) > 1:
@@ -56,6 +70,11 @@ def cautions(model: DictConfig, steps: int, has_rows: bool) -> Iterator[str]:
             "With loss: middle or instructions, samples differ in trained tokens, and NeMo averages per micro-batch: "
             "one with ten trained tokens weighs as much as a full one. A larger micro_batch_size evens this out."
         )
+
+
+def _keys_that_drop_the_mask(model: DictConfig) -> list[str]:
+    defaults = {"transformer_engine": False, "masked_softmax_fusion": False, "get_attention_mask_from_fusion": True}
+    return [f"model.{key}" for key, default in defaults.items() if model.get(key, default)]
 
 
 def check_data(data: DictConfig) -> None:
