@@ -30,7 +30,7 @@ mcore_021() {
     omegaconf accelerate peft hypothesis pytest pytest-timeout --editable '.[syntax]'
 }
 
-for stack in ${@:-mcore-0.13.1 mcore-0.15.3 mcore-0.16.1 mcore-0.21 nemo-2.7 bridge-0.8}; do
+for stack in ${@:-mcore-0.13.1 mcore-0.15.3 mcore-0.16.1 mcore-0.21 nemo-2.7 bridge-0.8 gpu-rehearsal}; do
   echo "== $stack"
   case $stack in
     mcore-0.13.1)
@@ -59,6 +59,14 @@ for stack in ${@:-mcore-0.13.1 mcore-0.15.3 mcore-0.16.1 mcore-0.21 nemo-2.7 bri
       once "$python312" -m pip install hydra-core einops datasets diffusers tensorboard
       once "$python312" -m pip install --no-deps megatron-bridge==0.8.0
       "$python312" -m pytest -q --disable-warnings tests/stacks/bridge.py
+      ;;
+    gpu-rehearsal)
+      # Only Transformer Engine's Python. In .venv, megatron-core would find it and ask for CUDA.
+      export TRANSFORMER_ENGINE=$stacks/transformer-engine
+      once .venv/bin/pip install --no-deps --target "$TRANSFORMER_ENGINE" transformer-engine==2.5.0
+      once .venv/bin/pip install --target "$TRANSFORMER_ENGINE" 'pydantic>=2,<3'
+      OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q --disable-warnings \
+        tests/rehearsal/{recipes,finetuning,layouts,first_run}.py
       ;;
     *)
       echo "There is no stack $stack." >&2
