@@ -16,7 +16,7 @@ _SHOWN = 24
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("target", metavar="DIR_OR_YAML", help="a prepared or imported folder, a NeMo YAML, or a recipe's name")
+    add("target", metavar="DIR_OR_YAML", help="a prepared, imported or run's folder, a NeMo YAML, or a recipe")
     add("overrides", nargs="*", metavar="OVERRIDE", help="Hydra overrides, as for train")
     add("--config-name", default="starcoder_tiny", metavar="NAME", help="the recipe for a folder; default: %(default)s")
     add("--split", choices=SPLITS, default="train")
@@ -60,23 +60,44 @@ def describe(report: dict[str, Any]) -> str:
 
 
 def _audit(given: argparse.Namespace) -> dict[str, Any]:
-    from nemo_fim.hosts.nemo import samples
+    from omegaconf.errors import OmegaConfBaseException
+
+    try:
+        config = _load_job(given)
+        with tempfile.TemporaryDirectory() as scratch:
+            return _audit_job(config, given, scratch)
+    except OmegaConfBaseException as error:
+        raise FIMError(f"{given.target}: {error}") from None
+
+
+def _load_job(given: argparse.Namespace) -> Any:
+    from nemo_fim.hosts.nemo.composing import load_job
 
     target = Path(given.target)
-    if (target.is_dir() and not imported_format(given.target)) or (
-        target.name == DATA_FILE and target.with_name("manifest.json").is_file()
-    ):
-        config = samples.load_job(given.config_name, [path_override("+data", target), *given.overrides])
+    if (target / "checkpoints").is_dir():
+        from nemo_fim.hosts.nemo.reading import load_run
+
+        if given.step is None or given.overrides:
+            raise FIMError(f"{target} is a run's folder. Give it --step and no overrides, or name the job's config.")
+        if run := load_run(target):
+            return run
+        raise FIMError(f"{target} has no whole checkpoint yet. Name the job's config instead.")
+    is_data_file = target.name == DATA_FILE and target.with_name("manifest.json").is_file()
+    if is_data_file or (target.is_dir() and not imported_format(given.target)):
+        return load_job(given.config_name, [path_override("+data", target), *given.overrides])
+    return load_job(given.target, given.overrides)
+
+
+def _audit_job(config: Any, given: argparse.Namespace, scratch: str) -> dict[str, Any]:
+    from nemo_fim.hosts.nemo import reading
+    from nemo_fim.inspection.audit import Audit
+
+    if given.step is not None:
+        ours, chosen = reading.build_step(config, given.step, scratch)
     else:
-        config = samples.load_job(given.target, given.overrides)
-    step = None if given.step is None else samples.samples_of_step(config, given.step)
-    with tempfile.TemporaryDirectory() as scratch:
-        ours, audited = samples.build_split(config, SPLITS.index(given.split), scratch, given.dataset == "nemo")
+        ours = reading.build_split(config, SPLITS.index(given.split), scratch)
         if (given.index or 0) >= len(ours):
             raise FIMError(f"--index must be below {len(ours):,}, the size of the {given.split} split.")
-        chosen = step or (None if given.index is None else [given.index])
-        from nemo_fim.inspection.audit import Audit
-
-        return Audit(ours, audited).run(
-            chosen or range(min(given.samples, len(ours))), len(chosen) if chosen else _SHOWN
-        )
+        chosen = range(min(given.samples, len(ours))) if given.index is None else range(given.index, given.index + 1)
+    audited = reading.with_nemos_class(ours, config.model, scratch) if given.dataset == "nemo" else ours
+    return Audit(ours, audited).run(chosen, _SHOWN if given.step is None else len(chosen))

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_fim.errors import FIMError, nearest
+from nemo_fim.files.mapping import map_file
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")
@@ -42,13 +43,14 @@ class IndexedCorpus:
             if not path.is_file():
                 raise FIMError(f"{path} does not exist.{_prefix_advice(Path(self.prefix))}")
         dtype, count = _read_header(index)
-        self.lengths = np.memmap(index, "<i4", "r", _HEADER.size, (count,))
-        self._pointers = np.memmap(index, "<i8", "r", _HEADER.size + 4 * count, (count,))
-        expected, actual = int(self._pointers[-1]) + int(self.lengths[-1]) * dtype.itemsize, data.stat().st_size
+        index_bytes, data_bytes = map_file(index)[_HEADER.size :], map_file(data)
+        self.lengths = index_bytes[: 4 * count].view("<i4")
+        self._pointers = index_bytes[4 * count : 12 * count].view("<i8")
+        expected, actual = int(self._pointers[-1]) + int(self.lengths[-1]) * dtype.itemsize, len(data_bytes)
         if actual != expected or not actual:
             cause = "is cut off" if actual < expected else "does not belong to its index" if actual else "is empty"
             raise FIMError(f"{data} {cause}: it has {actual:,} bytes, and {index.name} lists {expected:,}. {_REMAKE}")
-        self._ids = np.asarray(np.memmap(data, dtype, "r"))
+        self.ids = data_bytes.view(dtype)
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return IndexedCorpus, (self.prefix,)
@@ -57,8 +59,8 @@ class IndexedCorpus:
         return len(self.lengths)
 
     def __getitem__(self, sequence: int) -> NDArray[Any]:
-        start = int(self._pointers[sequence]) // self._ids.itemsize
-        return self._ids[start : start + int(self.lengths[sequence])]
+        start = self._pointers.item(sequence) // self.ids.itemsize
+        return self.ids[start : start + self.lengths.item(sequence)]
 
 
 def _read_header(index: Path) -> tuple[np.dtype[Any], int]:

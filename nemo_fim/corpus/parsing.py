@@ -33,6 +33,7 @@ def parse_nodes(source: bytes, language: str, skip: int = 0) -> Nodes | None:
     return np.ascontiguousarray(np.array(rows, dtype=np.int32).reshape(-1, 3).T)
 
 
+@cache
 def parser_versions() -> list[str]:
     """Also checks that every grammar loads."""
     for language in LANGUAGES:

@@ -1,4 +1,4 @@
-"""Builds the three splits of a config, on every rank."""
+"""Builds the three splits of a config with megatron-core's builder, on every rank."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +10,9 @@ from nemo_fim.datasets.gpt import GPTFIMDataset
 from nemo_fim.datasets.mock import MockGPTFIMDataset
 
 
+def dataset_class(config: GPTFIMDatasetConfig) -> Any:
+    return MockGPTFIMDataset if config.mock else GPTFIMDataset
+
+
 def build_splits(config: GPTFIMDatasetConfig, sizes: Sequence[int | None]) -> list[Any]:
-    kind = MockGPTFIMDataset if config.mock else GPTFIMDataset
-    return BlendedMegatronDatasetBuilder(kind, list(sizes), lambda: True, config).build()
+    return BlendedMegatronDatasetBuilder(dataset_class(config), list(sizes), lambda: True, config).build()

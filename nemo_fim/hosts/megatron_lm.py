@@ -1,7 +1,6 @@
 """Megatron-LM's GPT pretraining with our dataset, for megatron-core 0.21, whose wheel has `megatron.training`."""
 
 import argparse
-import json
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -54,6 +53,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     group = parser.add_argument_group("nemo-fim")
     for key, kind in _OUR_KEYS.items():
         group.add_argument(f"--fim-{key.replace('_', '-')}", type=kind, help=f"`{key}` of the fim: block")
+    group.add_argument("--fim-allow-changed-resume", action="store_true", help="resume though the samples differ")
     group.add_argument("--cpu-stand-ins", action="store_true", help="run with no GPU, for tests")
     # Unset, so that a named format can supply them.
     parser.set_defaults(**{f"fim_{key}": None for key in (*_THEIR_KEYS, *(f"{key}_token" for key in TOKEN_KEYS))})
@@ -73,16 +73,21 @@ def _fim_block(args: argparse.Namespace) -> dict[str, Any]:
 
 def _build_datasets(sizes: list[int], vp_stage: int | None = None) -> list[Any]:
     """On every rank. Samples are pure, so each reads its own copy and no batch need be broadcast."""
-    from megatron.training import get_args, print_rank_0
+    from megatron.training import get_args
     from megatron.training.global_vars import get_run_config
 
     from nemo_fim.datasets.building import build_splits
     from nemo_fim.datasets.config import with_fim
+    from nemo_fim.hosts import checks
 
     _kind, plain, _is_packed = get_run_config().data.builder_inputs()
     config = with_fim(plain, _fim_block(get_args()))
-    print_rank_0(f"nemo-fim: settings: {json.dumps(config._settings.describe(), ensure_ascii=False)}")
-    return build_splits(config, sizes)
+    datasets, args = build_splits(config, sizes), get_args()
+    if datasets[0] is not None and not args.skip_train:
+        run = checks.FolderRun(args.load if args.iteration else None, args.save, args.fim_allow_changed_resume)
+        checks.check_embedding(datasets[0], args.padded_vocab_size, "--padded-vocab-size")
+        checks.check_folder_run(datasets[0], sizes[0], run, "--fim-allow-changed-resume")
+    return datasets
 
 
 def _forward_step(batches: Iterator[dict[str, Any]], model: Any) -> tuple[Any, Any]:

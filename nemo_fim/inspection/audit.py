@@ -13,9 +13,10 @@ from nemo_fim.inspection.reading import Served, read_sample
 from nemo_fim.inspection.row_checks import read_rows
 from nemo_fim.inspection.views import source_names, view
 from nemo_fim.progress import progress
+from nemo_fim.sampling.packed_rows import PackedRows
 
 _READ_AGAIN = 50
-_DOCUMENTS_CHECKED, _TOKENS_CHECKED = 200, 256
+_DOCUMENTS_CHECKED = 200
 _BREACHES_SHOWN = 4
 
 
@@ -25,7 +26,7 @@ class Audit:
     def __init__(self, ours: Any, audited: Any) -> None:
         self._ours, self._audited = ours, audited
         self._members = leaves(ours)
-        self._checkers = [Checker(member._transform) for member in self._members]
+        self._checkers = [Checker(member.source.settings, member.source.vocabulary) for member in self._members]
         self._breaches: dict[str, list[int | None]] = defaultdict(list)
         self._chances: list[tuple[int, Chance]] = []
         self._layouts: list[tuple[bool, float]] = []
@@ -55,14 +56,14 @@ class Audit:
         return self._summary(len(indices)) | {"shown": views}
 
     def _read(self, index: int, item: dict[str, Any]) -> tuple[int, Served, list[int], list[str]]:
-        member, own_index = locate(self._ours, index)
-        dataset, checker = self._members[member], self._checkers[member]
-        excerpts, has_extra_token = dataset._excerpts(own_index), dataset.config.add_extra_token_to_sequence
-        if dataset._rows:
-            served, findings = read_rows(item, excerpts, dataset._rows.ranges, has_extra_token)
+        member, dataset, own_index = locate(self._ours, index)
+        source, checker = dataset.source, self._checkers[member]
+        excerpts, has_extra_token = source.excerpts(own_index), dataset.config.add_extra_token_to_sequence
+        if isinstance(source, PackedRows):
+            served, findings = read_rows(item, excerpts, source.ranges, has_extra_token)
         else:
-            record = dataset._sample(own_index).examples if self._audited is self._ours else None
-            served = read_sample(item, checker.transform, record, has_extra_token)
+            record = source.sample(own_index).examples if self._audited is self._ours else None
+            served = read_sample(item, source, record, has_extra_token)
             findings = checker.check(served, excerpts)
         for breach in findings.breaches:
             self._breaches[breach].append(index)
@@ -74,7 +75,7 @@ class Audit:
         for segment in served.segments:
             self._totals["examples"] += segment.is_example
             if segment.layout:
-                self._layouts.append((segment.layout == "spm", checker.transform.settings.spm_rate))
+                self._layouts.append((segment.layout == "spm", checker.settings.spm_rate))
                 self._spans[segment.wanted_span, segment.span] += 1
             if (middle := segment.parts.get("middle")) and segment.stop < served.length:
                 self._middles.append(middle.stop - middle.start)
@@ -84,13 +85,11 @@ class Audit:
         return member, served, sequences, findings.breaches
 
     def _check_corpora(self) -> None:
-        for dataset, checker, sequences in zip(self._members, self._checkers, self._documents, strict=True):
-            documents = [stored for sequence in sequences if len(stored := dataset._sequences[sequence])]
+        for member, checker, numbers in zip(self._members, self._checkers, self._documents, strict=True):
+            documents = [stored for number in numbers if len(stored := member.source.corpus.sequences[number])]
             unended = sum(stored[len(stored) - 1 :][0] != checker.vocabulary.eod for stored in documents)
-            # White space at the end of an excerpt may be split another way in the whole text.
-            heads = (_without_trailing_space(stored[:_TOKENS_CHECKED], checker) for stored in documents)
             # A prompt and its answer are encoded apart, so a row need not encode back to its ids.
-            foreign = 0 if dataset._rows else sum(checker.is_own_encoding(head) is not True for head in heads)
+            foreign = 0 if isinstance(member.source, PackedRows) else checker.count_foreign(documents)
             for breach, count in (("no_end_tokens", unended), ("other_tokenizer", foreign)):
                 if count > len(documents) / 4:
                     self._breaches[breach] += [None] * int(count)
@@ -129,15 +128,8 @@ class Audit:
             "trained_tokens": _distribution(self._trained),
             "padding": self._totals["padding"] / self._totals["tokens"],
             "dropped": self._totals["dropped"] / self._totals["tokens"],
-            "settings": self._checkers[0].transform.settings.describe(),
+            "settings": self._checkers[0].settings.describe(),
         }
-
-
-def _without_trailing_space(ids: Any, checker: Checker) -> Any:
-    spellings, stop = checker.codec.spellings, len(ids)
-    while stop and not (spellings[ids[stop - 1]].isascii() and spellings[ids[stop - 1]][-1:].strip()):
-        stop -= 1
-    return ids[:stop]
 
 
 def _distribution(values: list[int]) -> dict[str, Any] | None:

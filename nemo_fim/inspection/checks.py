@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_fim.fim.file_start import Opening, OpeningReader
-from nemo_fim.fim.pieces import Divider, Excerpt, Piece, window_ids
-from nemo_fim.fim.transform import Transform
-from nemo_fim.inspection.reading import JOINED, Segment, Served
+from nemo_fim.fim.pieces import Divider, Excerpt, Piece, Stored, window_ids
+from nemo_fim.formats.settings import Settings
+from nemo_fim.formats.vocabulary import Vocabulary
+from nemo_fim.inspection.reading import JOINED, Served, ServedPiece
 from nemo_fim.tokenizer.bulk import BulkEncoder
 
 BREACHES = {
@@ -29,7 +30,7 @@ BREACHES = {
     "other_tokenizer": "documents have ids that this tokenizer would not write. Use the corpus's own tokenizer",
 }
 SOURCE_ORDER = ("lead", "prefix", "middle", JOINED, "suffix")
-_NEAR_A_CUT = 100
+_NEAR_A_CUT, _HEAD_TOKENS = 100, 256
 _ROOM_TO_SPARE = 24
 """A piece with fewer tokens of room than this may stay plain, so it says nothing about the rate."""
 
@@ -52,10 +53,10 @@ class Findings:
 
 
 class Checker:
-    def __init__(self, transform: Transform) -> None:
-        self.transform, self.vocabulary, self.codec = transform, transform.vocabulary, transform.vocabulary.codec
+    def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:
+        self.settings, self.vocabulary, self.codec = settings, vocabulary, vocabulary.codec
         self._divider = Divider(self.vocabulary)
-        self._openings = OpeningReader(self.vocabulary, transform.settings.no_prefix)
+        self._openings = OpeningReader(self.vocabulary, settings.no_prefix)
         self._encoder = BulkEncoder(self.codec)
         self._is_special = np.zeros(len(self.codec.spellings), dtype=bool)
         self._is_special[list(self.codec.special)] = True
@@ -97,7 +98,21 @@ class Checker:
                 return None
         return True
 
-    def _kept_tokens(self, served: Served, segment: Segment, source: NDArray[Any], is_example: bool) -> int | None:
+    def count_foreign(self, documents: Sequence[Stored]) -> int:
+        """How many of the documents start with ids that this tokenizer would not write."""
+        return sum(
+            self.is_own_encoding(self._without_trailing_space(stored[:_HEAD_TOKENS])) is not True
+            for stored in documents
+        )
+
+    def _without_trailing_space(self, ids: NDArray[Any]) -> NDArray[Any]:
+        """White space at the end of an excerpt may be split another way in the whole text."""
+        spellings, stop = self.codec.spellings, len(ids)
+        while stop and not (spellings[ids[stop - 1]].isascii() and spellings[ids[stop - 1]][-1:].strip()):
+            stop -= 1
+        return ids[:stop]
+
+    def _kept_tokens(self, served: Served, segment: ServedPiece, source: NDArray[Any], is_example: bool) -> int | None:
         """How many of the source's tokens the segment spells. None if it spells something else."""
         if not is_example:
             ids = served.ids[segment.start : segment.stop]
@@ -109,7 +124,7 @@ class Checker:
             for name in SOURCE_ORDER
             if name in segment.parts
         }
-        if self.transform.settings.format.bos and source[0] != self.vocabulary.bos:
+        if self.settings.format.bos and source[0] != self.vocabulary.bos:
             texts["lead"] = texts["lead"].removeprefix(self.codec.spellings[self.vocabulary.bos or 0])
         stored, lead = self.codec.spell(source.tolist()), texts.pop("lead")
         dummies = [b"", self.codec.dummy_space(b"x", False)] if not texts.get("prefix", True) else [b""]
@@ -119,7 +134,7 @@ class Checker:
         return None
 
     def _example_breaches(
-        self, served: Served, segment: Segment, piece: Piece, opening: Opening | None
+        self, served: Served, segment: ServedPiece, piece: Piece, opening: Opening | None
     ) -> Iterator[str]:
         if opening is None:
             yield "exempt_piece_transformed"
@@ -157,7 +172,7 @@ class Checker:
         return code > (0 if piece.ends_file else 4) and room >= needed
 
     def _chance(self, piece: Piece, transformed: bool) -> Chance:
-        settings = self.transform.settings
+        settings = self.settings
         fragment_rate = settings.fragment_rate if self._divider.is_in_repository(piece) else 1.0
         return Chance(
             (piece.excerpt.place, piece.document_start), piece.file_start, settings.rate, fragment_rate, transformed

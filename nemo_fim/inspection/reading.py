@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_fim.fim.sample import Example
-from nemo_fim.fim.transform import Transform
 from nemo_fim.formats.presets import PSM, SPM_V2
+from nemo_fim.sampling.source import SampleSource
 
 JOINED = "prefix and middle"
 """In SPM no sentinel divides the two. Only our own dataset's record can."""
 
 
 @dataclass
-class Segment:
+class ServedPiece:
     """One piece of a sample, up to its closing token."""
 
     start: int
@@ -37,7 +37,7 @@ class Served:
     length: int
     """Without padding."""
 
-    segments: list[Segment]
+    segments: list[ServedPiece]
 
 
 def unshifted(item: dict[str, Any], extra_token: bool) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
@@ -47,9 +47,9 @@ def unshifted(item: dict[str, Any], extra_token: bool) -> tuple[NDArray[np.int64
     return np.append(tokens[:1], labels)[:size], np.append(False, mask > 0)[:size]
 
 
-def read_sample(item: dict[str, Any], transform: Transform, record: list[Example] | None, extra_token: bool) -> Served:
+def read_sample(item: dict[str, Any], source: SampleSource, record: list[Example] | None, extra_token: bool) -> Served:
     """`record` is None for NeMo's class."""
-    vocabulary, format = transform.vocabulary, transform.settings.format
+    vocabulary, format = source.vocabulary, source.settings.format
     ids, trained = unshifted(item, extra_token)
 
     nemos_pad = vocabulary.codec.tokenizer.token_id("<fim_pad>") if record is None else None
@@ -68,13 +68,15 @@ def read_sample(item: dict[str, Any], transform: Transform, record: list[Example
     for before, stop in pairwise([-1, *stops, length]):
         if (start := before + 1) < stop:
             found = sentinels[sentinels.searchsorted(start) : sentinels.searchsorted(stop)].tolist()
-            segments.append(segment := Segment(start, stop, is_example=bool(found)))
+            segments.append(segment := ServedPiece(start, stop, is_example=bool(found)))
             if found:
                 _find_parts(segment, {at: letter_of[ids[at]] for at in found}, layouts, by_end.get(stop))
     return Served(ids, trained, length, segments)
 
 
-def _find_parts(segment: Segment, letters: dict[int, str], layouts: dict[str, Any], example: Example | None) -> None:
+def _find_parts(
+    segment: ServedPiece, letters: dict[int, str], layouts: dict[str, Any], example: Example | None
+) -> None:
     for name, layout in layouts.items():
         if layout is None or (example and example.layout != name):
             continue

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nemo_fim.fim.pieces import Excerpt
 from nemo_fim.inspection.checks import Findings
-from nemo_fim.inspection.reading import Segment, Served, unshifted
+from nemo_fim.inspection.reading import Served, ServedPiece, unshifted
 
 
 def read_rows(
@@ -21,6 +21,6 @@ def read_rows(
         breaches += ["lost_text"] * (not np.array_equal(ids[at : at + excerpt.stop], excerpt.stored[:]))
         breaches += ["untrained_end"] * (not trained[at + start : at + stop].all())
         breaches += ["trained_prompt"] * bool(not is_fim and trained[at : at + start].any())
-        segments.append(Segment(at, at + excerpt.stop - 1))
+        segments.append(ServedPiece(at, at + excerpt.stop - 1))
         at += excerpt.stop
     return Served(ids, trained, at, segments), Findings(breaches + ["trained_padding"] * bool(trained[at:].any()))

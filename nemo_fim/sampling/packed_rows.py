@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 from nemo_fim.corpus.trained_ranges import pack
 from nemo_fim.errors import FIMError
 from nemo_fim.fim.draws import shuffler
-from nemo_fim.fim.pieces import Excerpt
+from nemo_fim.fim.pieces import Excerpt, window_ids
 from nemo_fim.fim.sample import Sample
-from nemo_fim.sampling.sequences import Sequences
+from nemo_fim.formats.settings import Settings
+from nemo_fim.formats.vocabulary import Vocabulary
+from nemo_fim.sampling.source import CorpusSplit
 
 logger = logging.getLogger(__name__)
 
@@ -19,39 +21,46 @@ logger = logging.getLogger(__name__)
 class PackedRows:
     """Each epoch has the rows in a new order. They are never cut or transformed."""
 
-    def __init__(self, sequences: Sequences, ranges: NDArray[Any], loss: str) -> None:
-        self._sequences, self.ranges, self._loss = sequences, ranges, loss
+    def __init__(self, corpus: CorpusSplit, settings: Settings, vocabulary: Vocabulary, ranges: NDArray[Any]) -> None:
+        self.corpus, self.settings, self.vocabulary, self.ranges = corpus, settings, vocabulary, ranges
 
-    def arrange(self, rows: NDArray[Any], room: int, samples: int | None, key: str, path: str | None) -> None:
-        """Enough whole epochs for `samples` samples of `room` ids. This is too quick to need a cache."""
-        lengths = self._sequences.lengths
+    def arrange(self, room: int, samples: int | None, shuffle_key: str) -> None:
+        """Pack enough whole epochs for `samples` samples of `room` ids. This is too quick to need a cache."""
+        rows, lengths = np.asarray(self.corpus.documents, dtype=np.int32), self.corpus.sequences.lengths
         fitting = rows[lengths[rows] <= room]
         if too_long := len(rows) - len(fitting):
             message = (
-                f"{too_long:,} of the {len(rows):,} rows of {path} are longer than a sample of {room:,} tokens, and "
-                f"are left out. Raise the length, or prepare them with --max-tokens {room} --long-rows truncate."
+                f"{too_long:,} of the {len(rows):,} rows of {self.corpus.name} are longer than a sample of {room:,} "
+                f"tokens, and are left out. Raise the length, or prepare them with --max-tokens {room} "
+                "--long-rows truncate."
             )
             if not len(fitting):
                 raise FIMError(message)
             logger.warning(message)
-        rng = shuffler(key)
-        epochs = (samples or 0) * room // int(lengths[fitting].sum(dtype=np.int64)) + 1
-        self.order = np.concatenate([rng.permutation(fitting) for _ in range(epochs)])
-        self.firsts = pack(lengths[self.order], room)
-        self.samples_per_epoch = (len(self.firsts) - 1) / epochs
+        rng = shuffler(shuffle_key)
+        self._epochs = (samples or 0) * room // int(lengths[fitting].sum(dtype=np.int64)) + 1
+        self.order = np.concatenate([rng.permutation(fitting) for _ in range(self._epochs)])
+        self.first_rows = pack(lengths[self.order], room)
+
+    @property
+    def samples_per_epoch(self) -> float:
+        return len(self) / self._epochs
+
+    def __len__(self) -> int:
+        return len(self.first_rows) - 1
 
     def excerpts(self, index: int) -> list[Excerpt]:
-        index = range(len(self.firsts) - 1)[index]
-        first, stop = self.firsts[index : index + 2].tolist()
+        index = range(len(self))[index]  # as for a list: from the end if negative, else IndexError
+        first, stop = self.first_rows[index : index + 2].tolist()
         rows = enumerate(self.order[first:stop].tolist(), first)
-        return [Excerpt(stored := self._sequences[row], 0, len(stored), place, row) for place, row in rows]
+        return [Excerpt(stored := self.corpus.sequences[row], 0, len(stored), place, row) for place, row in rows]
 
     def sample(self, index: int) -> Sample:
         excerpts = self.excerpts(index)
-        ids = np.concatenate([excerpt.stored[:] for excerpt in excerpts], dtype=np.int64)
-        trained, at = np.zeros(len(ids), dtype=bool), 0
-        for excerpt in excerpts:
-            start, stop, is_fim = self.ranges[excerpt.sequence].tolist()
-            trained[at + (0 if is_fim and self._loss == "all" else start) : at + stop] = True
-            at += excerpt.stop
-        return Sample(ids, [], own_mask=trained)
+        return Sample(window_ids(excerpts), [], own_mask=np.concatenate([self._trained(each) for each in excerpts]))
+
+    def _trained(self, row: Excerpt) -> NDArray[np.bool_]:
+        start, stop, is_fim = self.ranges[row.sequence].tolist()
+        trained = np.zeros(row.stop, dtype=bool)
+        trained[0 if is_fim and self.settings.loss == "all" else start : stop] = True
+        return trained

@@ -1,19 +1,14 @@
-"""Reads, checks and fingerprints the sequences of one of megatron-core's low-level datasets."""
+"""Reads the sequences of one of megatron-core's low-level datasets."""
 
-import hashlib
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from nemo_fim.errors import WrongTokenizer
+from nemo_fim.corpus.indexed import IndexedCorpus
 from nemo_fim.fim.pieces import Stored
 
 _BLOCKS = 256
-_FINGERPRINT_BLOCK = 1 << 15
-_RANGE_CHECK_BLOCK = 1 << 19
-"""In tokens. A corpus of up to `_BLOCKS` blocks is read whole; a larger one at that many evenly spaced places."""
 
 
 class LazySequence:
@@ -31,52 +26,36 @@ class LazySequence:
 
 
 class Sequences:
-    """Gives each sequence as something to slice."""
+    """`mapped` is the same corpus, where it is a local file that may be memory-mapped."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-        self.lengths = dataset.sequence_lengths
-        self._mapped = None
-        if hasattr(dataset, "bin_reader"):
-            self._pointers, self._itemsize = dataset.index.sequence_pointers, dataset.index.dtype_size
-            self._total = int(self._pointers[-1]) // self._itemsize + int(self.lengths[-1])
-            if dataset.mmap:
-                self._mapped = self._read(0, self._total)
+    def __init__(self, dataset: Any, mapped: IndexedCorpus | None) -> None:
+        self._dataset, self._mapped = dataset, mapped
+        self._is_file = mapped is not None or hasattr(dataset, "bin_reader")
+
+    @property
+    def lengths(self) -> NDArray[Any]:
+        return self._dataset.sequence_lengths
 
     def __getitem__(self, sequence: int) -> Stored:
         if self._mapped is not None:
-            start = self._pointers.item(sequence) // self._itemsize
-            return self._mapped[start : start + self.lengths.item(sequence)]
-        if hasattr(self._dataset, "bin_reader"):
-            return LazySequence(self._dataset, sequence)
-        return self._dataset[sequence]
+            return self._mapped[sequence]
+        return LazySequence(self._dataset, sequence) if self._is_file else self._dataset[sequence]
 
-    def __reduce__(self) -> tuple[type, tuple[Any]]:
-        return Sequences, (self._dataset,)
-
-    def fingerprint(self) -> str:
-        """Covers every sequence's length, and the ids or a sample of them. Not where the files lie."""
-        digest = hashlib.sha256(np.ascontiguousarray(self.lengths).data)
-        for block in self._blocks(_FINGERPRINT_BLOCK):
-            digest.update(block.astype("<i4").data)
-        return digest.hexdigest()[:32]
-
-    def check_ids(self, vocab_size: int, path: str | None) -> None:
-        for block in self._blocks(_RANGE_CHECK_BLOCK):
-            if (worst := block.max()) >= vocab_size or (worst := block.min()) < 0:
-                raise WrongTokenizer(
-                    f"{path}.bin holds id {worst}, but the tokenizer has {vocab_size} tokens. "
-                    "Use the tokenizer that the corpus was made with, or prepare the corpus again."
-                )
-
-    def _blocks(self, size: int) -> Iterator[NDArray[Any]]:
-        if not hasattr(self._dataset, "bin_reader"):
+    def blocks(self, size: int) -> Iterator[NDArray[Any]]:
+        """All the ids if they fit in 256 blocks of `size`; else that many blocks, evenly spaced."""
+        if not self._is_file:
             yield from (self._dataset[sequence] for sequence in range(min(_BLOCKS, len(self.lengths))))
             return
-        for start in range(0, self._total, max(size, self._total // _BLOCKS)):
-            yield self._read(start, min(size, self._total - start))
+        total = len(self._mapped.ids) if self._mapped else self._unmapped_size()
+        for start in range(0, total, max(size, total // _BLOCKS)):
+            yield self._read(start, min(size, total - start))
+
+    def _unmapped_size(self) -> int:
+        index = self._dataset.index
+        return int(index.sequence_pointers[-1]) // index.dtype_size + int(self.lengths[-1])
 
     def _read(self, start: int, count: int) -> NDArray[Any]:
-        return self._dataset.bin_reader.read(
-            dtype=self._dataset.index.dtype, count=count, offset=start * self._itemsize
-        )
+        if self._mapped is not None:
+            return self._mapped.ids[start : start + count]
+        index = self._dataset.index
+        return self._dataset.bin_reader.read(dtype=index.dtype, count=count, offset=start * index.dtype_size)

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from array import array
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from nemo_fim.corpus.catalog import LINES_SUFFIX, catalog_entry, has_catalog
 from nemo_fim.corpus.parsing import LARGEST_PARSED, parse_nodes, parser_versions
 from nemo_fim.errors import FIMError
 from nemo_fim.files.atomic import written_whole
+from nemo_fim.files.mapping import map_file
 from nemo_fim.fim.file_start import OpeningReader
 from nemo_fim.fim.pieces import Divider, Excerpt, Piece
 from nemo_fim.fim.syntax import Nodes
@@ -21,8 +23,8 @@ from nemo_fim.sampling.sequences import Sequences
 
 logger = logging.getLogger(__name__)
 
-LARGEST_TABLED_CORPUS = 250_000_000
-"""In tokens. One rank builds the table while the others wait, and a larger one would outlast their time-out."""
+MOST_TABLED_TOKENS = 250_000_000
+"""One rank builds the tables while the others wait, and more would outlast their time-out."""
 _RECENT_BYTES = 32 << 20
 
 Languages = list[list[str | None]]
@@ -108,12 +110,13 @@ class NodeTable:
     """Every file's nodes in one memory-mapped file, which gives the same answers as the parser."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        count = int(np.fromfile(path, "<i8", count=1, offset=path.stat().st_size - 8)[0])
-        directory_start = path.stat().st_size - 8 * (2 * count + 2)
-        directory = np.asarray(np.memmap(path, "<i8", "r", directory_start, (2 * count + 1,)))
-        self._keys, self._offsets = directory[:count], directory[count:]
-        self._values = np.asarray(np.memmap(path, "<i4", "r"))
+        self._path, content = path, map_file(path)
+        words, self._values = content.view("<i8"), content.view("<i4")
+        count = int(words[-1]) if len(words) else -1
+        directory_start = len(words) - (2 * count + 2)
+        if count < 0 or directory_start < 0 or (words[-2] + 1) // 2 != directory_start:
+            raise ValueError("its parts do not add up to its size")
+        self._keys, self._offsets = words[directory_start:][:count], words[directory_start + count : -1]
 
     def __call__(self, piece: Piece) -> Nodes | None:
         key = _key(piece)
@@ -126,20 +129,38 @@ class NodeTable:
         return NodeTable, (self._path,)
 
 
-def open_nodes(parser: NodeParser, sequences: Sequences, fingerprint: str, cache: str | None) -> NodeParser | NodeTable:
-    if cache is None:
-        return parser
-    if sequences.lengths.sum(dtype=np.int64) > LARGEST_TABLED_CORPUS:
-        logger.warning(
-            "The corpus is too large for a table of syntax spans, so the loader will parse files as it reads them. "
-            "Raise num_workers, or blend it from parts of up to %d tokens.",
-            LARGEST_TABLED_CORPUS,
-        )
-        return parser
+class TableBudget:
+    """Bounds the parsing that a whole blend does at start-up."""
+
+    def __init__(self) -> None:
+        self._tokens: dict[str, int] = {}
+        self._has_warned = False
+
+    def admits(self, fingerprint: str, tokens: int) -> bool:
+        if fingerprint in self._tokens or sum(self._tokens.values()) + tokens <= MOST_TABLED_TOKENS:
+            self._tokens[fingerprint] = tokens
+            return True
+        if not self._has_warned:
+            logger.warning(
+                "Only %d tokens of a blend get a table of syntax spans. The loader will parse the other files as it "
+                "reads them, which gives the same samples more slowly. Raise num_workers if it falls behind.",
+                MOST_TABLED_TOKENS,
+            )
+        self._has_warned = True
+        return False
+
+
+def open_nodes(parser: NodeParser, sequences: Sequences, fingerprint: str, cache: str) -> NodeParser | NodeTable:
+    """The table, which is written if it is missing or damaged. Where it cannot be, the parser."""
     name = hashlib.sha256(repr([fingerprint, *parser.identity()]).encode()).hexdigest()[:32]
     path = Path(cache).absolute() / f"{name}-syntax-nodes-v1.bin"
-    if not path.exists():
+    with suppress(OSError, ValueError):
+        return NodeTable(path)
+    try:
         _write_table(path, parser, sequences)
+    except OSError as error:
+        logger.warning("The table of syntax spans cannot be written (%s), so files are parsed as they are read.", error)
+        return parser
     return NodeTable(path)
 
 

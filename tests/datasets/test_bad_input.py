@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from nemo_fim import FIMError
-from nemo_fim.sampling import sequences
+from nemo_fim.sampling import survey
 from tests.support.corpora import all_tokens, build, write_corpus
 
 
@@ -52,7 +52,7 @@ def test_ids_outside_the_vocabulary_stop_the_build(kit, tmp_path, token):
 
 
 def test_an_id_that_the_sampled_check_misses_stops_the_read(kit, tmp_path, monkeypatch):
-    monkeypatch.setattr(sequences, "_RANGE_CHECK_BLOCK", 1)
+    monkeypatch.setattr(survey, "_RANGE_BLOCK", 1)
     dataset = build(write_corpus(tmp_path / "code", [[5, 60_000] + [5] * 5000]), kit.tokenizer, {"rate": 0})[0]
     with pytest.raises(FIMError, match="holds id 60000"):
         all_tokens(dataset)

@@ -80,8 +80,8 @@ def test_tensors_follow_the_transformed_sample(kit, corpus, extra_token):
     dataset = build(corpus, kit.tokenizer, {"rate": 1, "extra_tokens": {"pad": "<fim_pad>"}}, **fields)[0]
     padded = 0
     for index in range(len(dataset)):
-        sample, item = dataset._sample(index), dataset[index]
-        check_contract(kit, dataset._transform, dataset._excerpts(index), sample, 128 + extra_token)
+        sample, item = dataset.source.sample(index), dataset[index]
+        check_contract(kit, dataset.source.transform, dataset.source.excerpts(index), sample, 128 + extra_token)
         real = len(sample.ids)
         assert item["tokens"].tolist() == [*sample.ids, *[kit.id("<fim_pad>")] * 128][:128]
         assert item["labels"][: real - 1].tolist() == sample.ids[1:].tolist()
@@ -108,7 +108,7 @@ def test_a_real_eos_keeps_its_loss_when_it_is_also_the_pad(kit, corpus):
     host.pad, host.eod, host.unique_identifiers = host.pad_token_id, host.eos_token_id, {}
     dataset, padded = build(corpus, host, {"rate": 1, "extra_tokens": {"pad": "<|endoftext|>"}})[0], 0
     for index in range(len(dataset)):
-        item, real = dataset[index], len(dataset._sample(index).ids)
+        item, real = dataset[index], len(dataset.source.sample(index).ids)
         assert item["loss_mask"].tolist() == [1] * (real - 1) + [0] * (129 - real)
         padded += real < 129 and item["labels"][real - 2] == item["labels"][-1] == host.eod
     assert padded
@@ -133,7 +133,7 @@ def test_what_a_worker_is_sent_does_not_grow_with_the_corpus(kit, tmp_path):
 def test_loss_on_the_middle_leaves_plain_documents_trained(kit, corpus):
     dataset, seen = build(corpus, kit.tokenizer, {"loss": "middle"}, sequence_length=512)[0], set()
     for index in range(len(dataset)):
-        sample, mask = dataset._sample(index), dataset[index]["loss_mask"]
+        sample, mask = dataset.source.sample(index), dataset[index]["loss_mask"]
         for position in range(1, len(sample.ids)):
             example = next((each for each in sample.examples if each.whole.start <= position < each.whole.stop), None)
             expected = example is None or example.middle.start <= position <= example.middle.stop

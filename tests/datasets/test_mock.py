@@ -32,9 +32,9 @@ def test_the_mock_serves_text_that_keeps_the_contract(any_kit, block):
     dataset = mock(
         GPTFIMDatasetConfig(block | {"rate": 1}, random_seed=3, sequence_length=200, tokenizer=any_kit.tokenizer)
     )
-    samples = [dataset._sample(index) for index in range(50)]
+    samples = [dataset.source.sample(index) for index in range(50)]
     for index, sample in enumerate(samples):
-        check_contract(any_kit, dataset._transform, dataset._excerpts(index), sample, 201)
+        check_contract(any_kit, dataset.source.transform, dataset.source.excerpts(index), sample, 201)
     assert sum("return" in any_kit.text(sample.ids) for sample in samples) > 25
     wanted = "syntax" if "spans" in block else "character"
     assert sum(example.span == wanted for sample in samples for example in sample.examples) > 20

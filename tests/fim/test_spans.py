@@ -148,16 +148,16 @@ def test_hostile_files_do_not_stall(kit, tmp_path, spans):
         SYNTAX | {"spans": spans},
         sequence_length=8192,
     )[0]
-    assert all(dataset._sample(index).examples for index in range(0, len(dataset), 5))
+    assert all(dataset.source.sample(index).examples for index in range(0, len(dataset), 5))
 
 
 def test_the_stored_table_gives_the_parsers_samples(kit, tmp_path, monkeypatch):
     documents = [kit.document(text) for text in library_files() if len(text) < 4000] + [kit.document("def (")]
     prefix = write_corpus(tmp_path / "code", documents)
     tabled = build(prefix, kit.tokenizer, SYNTAX)[0]
-    monkeypatch.setattr(syntax_nodes, "LARGEST_TABLED_CORPUS", 0)
+    monkeypatch.setattr(syntax_nodes, "MOST_TABLED_TOKENS", 0)
     parsed = build(prefix, kit.tokenizer, SYNTAX)[0]
-    assert (type(tabled._transform.nodes), type(parsed._transform.nodes)) == (
+    assert (type(tabled.source.transform.nodes), type(parsed.source.transform.nodes)) == (
         syntax_nodes.NodeTable,
         syntax_nodes.NodeParser,
     )

@@ -53,8 +53,8 @@ def test_a_changed_resume_names_each_difference_and_stops(job, kit, renamed, tmp
     save_tokenizer(with_special_tokens(kit.tokenizer, ["<new>"])[0], tmp_path / "tokenizer")
     corpus = write_corpus(tmp_path / "data" / "code", map(kit.document, short_files()[:-1]))
     changes = (f"model.data.data_prefix=[{corpus}]", f"model.tokenizer.type={tmp_path / 'tokenizer'}", "model.seed=5")
-    message = train(tmp_path, *job, renamed, *changes, "trainer.max_steps=7", "model.data.fim.rate=0.9").refused()
-    for difference in ("corpus was", "tokenizer was", "seed was 1234 and is now 5", "was 24 and is now 28"):
+    message = train(tmp_path, *job, renamed, *changes, "model.data.fim.rate=0.9").refused()
+    for difference in ("corpus was", "tokenizer was", "seed was 1234 and is now 5"):
         assert difference in message
     assert "fim.rate was 0.5 and is now 0.9" in message
     assert "++model.data.allow_changed_resume=true" in message

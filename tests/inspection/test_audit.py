@@ -66,7 +66,7 @@ def test_the_audit_agrees_with_the_transforms_record(kits, kind, name, tmp_path)
     dataset = build(prefix, kit.tokenizer, block, eod_mask_loss=True, add_extra_token_to_sequence=kind == "qwen")[0]
     report, samples = (
         Audit(dataset, dataset).run(range(len(dataset)), 0),
-        list(map(dataset._sample, range(len(dataset)))),
+        list(map(dataset.source.sample, range(len(dataset)))),
     )
     assert report["breaches"] == {}
     assert report["examples"] == sum(len(sample.examples) for sample in samples)
@@ -125,7 +125,7 @@ def test_a_dataset_that_ignores_its_settings_is_found(kit, tmp_path, configured,
 def test_a_cut_header_is_found(kit, tmp_path):
     prefix = write_corpus(tmp_path / "code", [kit.document("<filename>", "a/long/path/to/a/file.py\nx\n")] * 200)
     ours, other = (build(prefix, kit.tokenizer, {"spm_rate": 0})[0] for _ in range(2))
-    object.__setattr__(other._transform.vocabulary, "header_tokens", frozenset())
+    object.__setattr__(other.source.vocabulary, "header_tokens", frozenset())
     assert "header_cut" in Audit(ours, other).run(range(len(ours)), 0)["breaches"]
 
 

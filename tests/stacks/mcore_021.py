@@ -35,7 +35,7 @@ def test_document_boundaries_follow_the_transform(kit, corpus, format):
     dataset = build(corpus, kit.tokenizer, {"rate": 0.8, "format": format}, **MASKED)[0]
     inner = 0
     for index in range(len(dataset)):
-        item, real = dataset[index], len(dataset._sample(index).ids)
+        item, real = dataset[index], len(dataset.source.sample(index).ids)
         after_eod = [
             end for end in (np.flatnonzero(item["tokens"] == kit.tokenizer.eod) + 1).tolist() if end < min(real, 512)
         ]
@@ -55,12 +55,9 @@ def test_a_built_cache_can_be_deferred_or_loaded_quickly(kit, corpus, tmp_path, 
         "blend_per_split": [([corpus], None), None, None],
         "path_to_cache": str(tmp_path),
     }
-    if option == "defer_npy_index_mmap":
-        with pytest.raises(FIMError, match="Build the index cache once"):
-            build(None, kit.tokenizer, {}, **fields, **{option: True})[0][0]
-    expected = all_tokens(build(None, kit.tokenizer, {}, **fields)[0])
+    expected = all_tokens(build(None, kit.tokenizer, {}, **fields | {"path_to_cache": str(tmp_path / "other")})[0])
+    assert all_tokens(build(None, kit.tokenizer, {}, **fields, **{option: True})[0]) == expected  # with no cache yet
     dataset = build(None, kit.tokenizer, {}, **fields, **{option: True})[0]
-    assert (dataset.shuffle_index is None) == (option == "defer_npy_index_mmap")
     assert all_tokens(pickle.loads(pickle.dumps(dataset))) == all_tokens(dataset) == expected
 
 
@@ -91,7 +88,7 @@ for number, folder in enumerate(folders):
     dataset = build_splits(config, [None] * 3)[0]
     samples = [item["tokens"].tolist() for item in dataset]
     samples += [item["labels"].tolist() for item in NumpyFIMStream(source, tokenizer=tokenizer, fim=fim)]
-    found[folder] = hashlib.sha256(repr(samples).encode()).hexdigest(), dataset._transform.vocabulary.codec.can_splice
+    found[folder] = hashlib.sha256(repr(samples).encode()).hexdigest(), dataset.source.vocabulary.codec.can_splice
 print(json.dumps([tokenizers.__version__, found]))
 """
 

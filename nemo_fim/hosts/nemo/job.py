@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,9 @@ from nemo_fim.formats.resolver import complete_block
 from nemo_fim.formats.settings import TOKEN_KEYS, Settings, parse_settings
 from nemo_fim.hosts.nemo.epochs import set_steps, split_blend
 from nemo_fim.hosts.nemo.model_settings import fit_model
+from nemo_fim.hosts.nemo.trainer_settings import check_data_keys, fit_trainer
 
-_OUR_DATA_KEYS = ("add_fim", "fim", "fim_preset", "allow_changed_resume")
+_OUR_DATA_KEYS = ("add_fim", "fim", "fim_preset", "allow_changed_resume", "loss_average")
 
 # NeMo defines the same two, but only once it has been imported.
 OmegaConf.register_new_resolver("multiply", lambda a, b: a * b, replace=True)
@@ -35,13 +37,17 @@ def complete(config: DictConfig, corpus_tokens: int | None = None) -> None:
     with read_write(config), open_dict(config):
         data = config.model.data
         _refuse_stray_keys(config)
+        if OmegaConf.is_missing(config, "name"):
+            config.name = "default"
         if isinstance(config.get("data"), str | int | ListConfig):
             _use_prepared(config)
         data.allow_changed_resume = data.get("allow_changed_resume", False)
+        data.loss_average = data.get("loss_average") or "micro_batch"
         block = data.fim = _without_missing(data.get("fim") or {})  # NeMo refuses any "???", used or not
         config.epochs = config.get("epochs")
+        check_data_keys(data)
         set_steps(config, corpus_tokens)
-        _fit_validation(config)
+        fit_trainer(config)
         fit_model(config)
         if not uses_fim(config.model):
             return
@@ -55,7 +61,7 @@ def complete(config: DictConfig, corpus_tokens: int | None = None) -> None:
         if data.get("data_impl") == "mock":
             data.data_prefix = []
         elif data.get("index_mapping_dir") is None:
-            data.index_mapping_dir = str(_run_folder(config) / "index_cache")  # the corpus may be read-only
+            data.index_mapping_dir = literal(str(_run_folder(config) / "index_cache"))  # the corpus may be read-only
         if isinstance(prefix := data.get("data_prefix"), str):
             data.data_prefix = [prefix]
         elif isinstance(prefix, DictConfig):
@@ -70,10 +76,21 @@ def fim_settings(model: DictConfig) -> Settings:
     return parse_settings(model.data.fim, "model.data.fim")
 
 
-def _fit_validation(config: DictConfig) -> None:
-    trainer = config.trainer
-    if config.epochs and trainer.max_steps < trainer.val_check_interval:
-        trainer.val_check_interval = trainer.max_steps  # Lightning refuses a longer one
+def literal(value: Any) -> Any:
+    """Plain values, escaped so that OmegaConf reads every text in them as it stands."""
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + "\\${", value)
+    if isinstance(value, dict):
+        return {key: literal(item) for key, item in value.items()}
+    return [literal(item) for item in value] if isinstance(value, list) else value
+
+
+def checkpoint_folder(config: DictConfig) -> Path:
+    """Where a job that resumes by itself looks."""
+    given = OmegaConf.select(config, "exp_manager.checkpoint_callback_params.dirpath")
+    return Path(
+        given or _run_folder(config) / str(OmegaConf.select(config, "exp_manager.version") or "") / "checkpoints"
+    )
 
 
 def _without_missing(node: Any) -> Any:
@@ -88,7 +105,7 @@ def _refuse_stray_keys(config: DictConfig) -> None:
         if key not in _OUR_DATA_KEYS and (suggestion := nearest(str(key).lower(), _OUR_DATA_KEYS, cutoff=0.66)):
             raise FIMError(f"model.data.{key!s} is not a known key.{suggestion}")
     for place, section in (("", config), ("model.", config.model)):
-        for key in ("add_fim", "fim"):
+        for key in ("add_fim", "fim", "loss_average"):
             if key in section:
                 raise FIMError(f"{place}{key} has no effect there. Move it to model.data.{key}.")
 
@@ -113,8 +130,11 @@ def _use_prepared(config: DictConfig) -> None:
         present = [(weight, data[split]) for weight, data in members if data[split]]
         return [item for pair in present for item in pair if item is not None]
 
-    if not blend("valid"):
-        raise FIMError(f"{config.data} has no validation split, which NeMo needs. Prepare it with --valid-fraction.")
+    if not blend("valid") and config.trainer.get("limit_val_batches") != 0:
+        raise FIMError(
+            f"{config.data} has no validation split. Prepare it with --valid-fraction, or set "
+            "trainer.limit_val_batches=0."
+        )
     config.model.data.data_prefix = {"train": blend("train"), "validation": blend("valid"), "test": None}
 
 
@@ -124,11 +144,7 @@ def _read_data_file(path: Path) -> dict[str, Any]:
         raise FIMError(f"data: {path} is not part of a finished `nemo-fim prepare` folder. Run prepare to its end.")
     try:
         data = yaml.safe_load(path.read_bytes())
-        paths = {key: data[key] and _literal(str(path.parent / data[key])) for key in ("train", "valid", "tokenizer")}
-        return {"format": data["format"], "eod": _literal(data["eod"]), **paths}
+        paths = {key: data[key] and literal(str(path.parent / data[key])) for key in ("train", "valid", "tokenizer")}
+        return {"format": data["format"], "eod": literal(data["eod"]), **paths}
     except (yaml.YAMLError, KeyError, TypeError) as error:
         raise FIMError(f"{path} is damaged ({error!r}). Delete it and run the same prepare command again.") from None
-
-
-def _literal(text: str) -> str:
-    return text.replace("${", "\\${")

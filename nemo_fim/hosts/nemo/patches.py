@@ -1,21 +1,17 @@
-"""Every change that we make to NeMo, on every platform."""
+"""Installs our changes to NeMo's trainer."""
 
-import copy
 import functools
+from dataclasses import replace
 from typing import Any
 
-from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
-from megatron.core.datasets.utils import get_blend_from_list
-from nemo.collections.nlp.data.language_modeling.megatron.data_samplers import MegatronPretrainingSampler
+from nemo.collections.nlp.data.language_modeling.megatron import data_samplers
 from nemo.collections.nlp.models.language_modeling import megatron_gpt_model as nemo_gpt
 from nemo.collections.nlp.parts.megatron_trainer_builder import MegatronTrainerBuilder
-from omegaconf import DictConfig
+from nemo.utils import exp_manager, model_utils
+from omegaconf import DictConfig, OmegaConf
 
-from nemo_fim.datasets.config import GPTFIMDatasetConfig
-from nemo_fim.datasets.gpt import GPTFIMDataset
-from nemo_fim.datasets.mock import MockGPTFIMDataset
-from nemo_fim.hosts.nemo import ranks, report, resume, sentinels
-from nemo_fim.hosts.nemo.job import complete, uses_fim
+from nemo_fim.hosts.nemo import loss, multipliers, ranks, report, resume, saving, sentinels, training_data
+from nemo_fim.hosts.nemo.job import complete, literal, uses_fim
 from nemo_fim.hosts.nemo.wrapping import around
 
 Model = nemo_gpt.MegatronGPTModel
@@ -24,18 +20,22 @@ Model = nemo_gpt.MegatronGPTModel
 @functools.cache
 def mend_trainer() -> None:
     """What NeMo 2.4.1 needs in order to train at all on megatron-core 0.13, with any dataset."""
+    multipliers.install(Model)
 
     @around(nemo_gpt, "build_model")
     def connect_ranks_first(build_model: Any, model_provider_func: Any, **keywords: Any) -> Any:
         ranks.connect(model_provider_func.__self__.trainer)
         return build_model(model_provider_func, **keywords)
 
-    @around(MegatronPretrainingSampler, "__len__")
-    def count_all_batches(original: Any, sampler: Any) -> int:
-        """Lightning takes a resumed run's steps off this length again, and would start the data over too soon."""
-        whole = copy.copy(sampler)
-        whole.consumed_samples = 0
-        return original(whole)
+    def count_earlier_steps_too(original: Any, sampler: Any) -> int:
+        """Lightning takes a resumed run's steps off this length again, and would start the data over too soon.
+
+        Those steps are never more than the samples that they consumed.
+        """
+        return original(sampler) + sampler.consumed_samples
+
+    for sampler_class in (data_samplers.MegatronPretrainingSampler, data_samplers.MegatronPretrainingRandomSampler):
+        around(sampler_class, "__len__")(count_earlier_steps_too)
 
     @around(Model, "fwd_bwd_step")
     def step_at_sample_length(original: Any, model: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -54,41 +54,53 @@ def mend_trainer() -> None:
 
 @functools.cache
 def use_fim_dataset() -> None:
-    nemo_gpt.GPTFIMDataset, nemo_gpt.GPTFIMDatasetConfig = GPTFIMDataset, GPTFIMDatasetConfig
-    nemo_gpt.BlendedMegatronDatasetBuilder = _builder
-    nemo_gpt.get_blend_from_list = _blend
+    loss.install(Model)
 
     @around(MegatronTrainerBuilder, "create_trainer")
-    def with_our_callbacks(create_trainer: Any, builder: Any, callbacks: list[Any] | None = None) -> Any:
+    def with_our_callbacks(original: Any, builder: Any, callbacks: list[Any] | None = None) -> Any:
         complete(builder.cfg)
-        return create_trainer(builder, [*(callbacks or ()), resume.DataPosition(), report.LossLines()])
+        ours = (saving.DataPosition(), saving.SaveLastStep(), resume.FollowSchedule(), report.LossLines())
+        trainer = original(builder, [*(callbacks or ()), *ours])
+        trainer.fim_job = builder.cfg
+        return trainer
+
+    @around(exp_manager, "check_resume")
+    def choose_checkpoint(original: Any, trainer: Any, *arguments: Any, **keywords: Any) -> None:
+        resume.choose_checkpoint(original, trainer.fim_job, trainer, *arguments, **keywords)
+
+    @around(model_utils, "convert_model_config_to_dict_config")
+    def keep_names_as_text(original: Any, config: Any) -> DictConfig:
+        """NeMo resolves the config into a new one, in which a path with "${" in it would be resolved again."""
+        if not isinstance(config, DictConfig):
+            return original(config)
+        return OmegaConf.create(literal(OmegaConf.to_container(config, resolve=True)))
 
     @around(Model, "_build_tokenizer")
-    def with_sentinels(build_tokenizer: Any, model: Any) -> None:
-        build_tokenizer(model)
+    def with_sentinels(original: Any, model: Any) -> None:
+        original(model)
         if uses_fim(model.cfg):
             sentinels.add_before_sizing(model)
 
-    @around(Model, "build_train_valid_test_datasets")
-    def checked(build: Any, model: Any) -> Any:
-        with sentinels.frozen(model.tokenizer):
-            datasets = build(model)
-        if uses_fim(model.cfg):
-            sentinels.check_embedding(model)
-        resume.check_unchanged(model)
-        return datasets
-
     @around(Model, "_extract_consumed_samples_from_ckpt")
     def restore_consumed_samples(original: Any, model: Any, path: str) -> int:
-        position = resume.stored_position(path)
-        return original(model, path) if position is None else position
+        """NeMo reads the position from the checkpoint's name, and takes 0 if it is not there."""
+        saved = resume.resumed_from(model)
+        if saved is None or (saved.history is None and "consumed_samples=" in str(path)):
+            consumed = original(model, path)
+        else:
+            consumed = saved.done.samples
+        model.fim_saved = saved and replace(saved, done=saved.done._replace(samples=consumed))
+        return consumed
 
+    @around(Model, "build_train_valid_test_datasets")
+    def build_ours(original: Any, model: Any) -> Any:
+        saved = getattr(model, "fim_saved", None)
+        if uses_fim(model.cfg):
+            return training_data.build_datasets(model, saved)
+        training_data.record_stock_run(model, saved)
+        return original(model)
 
-def _builder(dataset_type: type, sizes: Any, is_built_on_rank: Any, config: Any) -> BlendedMegatronDatasetBuilder:
-    if dataset_type is GPTFIMDataset and config.mock:
-        dataset_type = MockGPTFIMDataset
-    return BlendedMegatronDatasetBuilder(dataset_type, sizes, is_built_on_rank, config)
-
-
-def _blend(blend: list[Any] | DictConfig | str | None) -> Any:
-    return get_blend_from_list([blend] if isinstance(blend, str) else blend)
+    @around(Model, "setup_validation_data")
+    def only_with_data(original: Any, model: Any, config: Any) -> None:
+        if getattr(model, "_validation_ds", None) is not None:
+            original(model, config)

@@ -1,112 +1,98 @@
-"""Keeps the data position, and what the samples depend on, inside each checkpoint."""
+"""Chooses the checkpoint to resume from, and lets the learning rate follow the job's present schedule."""
 
-import json
-from functools import cache
+import copy
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback
-from megatron.core import dist_checkpointing
 from nemo.utils import logging
 from nemo.utils.model_utils import inject_model_parallel_rank
+from omegaconf import DictConfig, open_dict
 
-from nemo_fim.datasets.blends import leaves
-from nemo_fim.datasets.gpt import GPTFIMDataset
 from nemo_fim.errors import FIMError
+from nemo_fim.hosts.nemo.epochs import set_steps
+from nemo_fim.hosts.nemo.saved import Saved, latest_checkpoint, read_checkpoint
 
-STATE_KEY = "nemo_fim"
-FORMAT_VERSION = 1
-_ALLOW = "allow_changed_resume"
-
-
-class DataPosition(Callback):
-    """Stock NeMo ignores the state of a callback that it does not have, so it can still load these checkpoints."""
-
-    def on_save_checkpoint(self, trainer: Any, model: Any, checkpoint: dict[str, Any]) -> None:
-        if not hasattr(model, "_train_ds"):
-            return
-        steps = trainer.global_step - model.init_global_step
-        consumed = model.prev_consumed_samples if model.rampup_batch_size else model.compute_consumed_samples(steps)
-        record = {"format_version": FORMAT_VERSION, "consumed_samples": consumed, "identity": identity(model)}
-        checkpoint.setdefault("callbacks", {})[STATE_KEY] = json.dumps(record)
-
-    @property
-    def state_key(self) -> str:
-        return STATE_KEY
+_STARTED_FROM = "started_from_ckpt"
+_PROGRESS_KEYS = ("last_epoch", "_step_count", "_last_lr")
 
 
-def identity(model: Any) -> dict[str, Any]:
-    """All that training sample `i` depends on. No paths, since a corpus may move."""
-    members = leaves(model._train_ds)
-    facts = {
-        "add_fim": isinstance(members[0], GPTFIMDataset),
-        "seed": model.cfg.seed,
-        "sample count (max_steps × global_batch_size)": model.trainer.max_steps * model.cfg.global_batch_size,
-        "seq_length": model.cfg.data.seq_length,
-    }
-    if not facts["add_fim"]:
-        return facts
-    config = members[0].config
-    facts |= {
-        "corpus": [member._fingerprint[:16] for member in members],
-        "blend weights": [round(float(weight), 9) for weight in getattr(model._train_ds, "weights", [1])],
-        "training documents (splits_string)": [[int(member.indices[0]), len(member.indices)] for member in members],
-        "tokenizer": members[0]._transform.vocabulary.codec.tokenizer.fingerprint[:16],
-        "no_seqlen_plus_one_input_tokens": not config.add_extra_token_to_sequence,
-        "dataloader_type": model.cfg.data.get("dataloader_type"),
-        **{key: bool(getattr(config, key)) for key in ("eod_mask_loss", "reset_position_ids", "reset_attention_mask")},
-    }
-    described = [member._transform.settings.describe() for member in members]
-    for key in described[0]:
-        values = [settings[key] for settings in described]
-        facts[f"fim.{key}"] = values[0] if all(value == values[0] for value in values) else values
-    return facts
+def choose_checkpoint(
+    check_resume: Callable[..., None],
+    config: DictConfig,
+    trainer: Any,
+    log_dir: str,
+    resume_if_exists: bool = False,
+    resume_past_end: bool = False,
+    resume_ignore_no_checkpoint: bool = False,
+    dirpath: str | None = None,
+    resume_from_checkpoint: str | None = None,
+) -> None:
+    """Stands before NeMo's `check_resume`, which goes by names and fails on two that end in "last"."""
+    folder = Path(dirpath or Path(log_dir, "checkpoints"))
+    # NeMo keeps the say over remote folders, and over checkpoints that are files.
+    if resume_if_exists and "://" not in str(dirpath) and not any(folder.rglob("*.ckpt")):
+        latest = latest_checkpoint(folder)
+        if not (latest or resume_from_checkpoint or resume_ignore_no_checkpoint):
+            raise FIMError(
+                f"{folder} has no checkpoint to resume from. Check the folder, or set "
+                "exp_manager.resume_ignore_no_checkpoint=true to start from the first step."
+            )
+        resume_if_exists, resume_from_checkpoint = False, str(latest) if latest else resume_from_checkpoint
+    options = (resume_if_exists, resume_past_end, resume_ignore_no_checkpoint, dirpath, resume_from_checkpoint)
+    check_resume(trainer, log_dir, *options)
+    if trainer.ckpt_path and Path(trainer.ckpt_path).is_dir() and (saved := read_checkpoint(trainer.ckpt_path)):
+        _fit_to_checkpoint(config, trainer, saved)
 
 
-def stored_position(path: str) -> int | None:
-    record = _record(str(path))
-    return None if record is None else record["consumed_samples"]
-
-
-def check_unchanged(model: Any) -> None:
-    path = model.trainer.ckpt_path
-    if not path or model.continue_training:  # restore_from_ckpt starts a new run from old weights
-        return
-    record, now = _record(str(path)), identity(model)
-    if record is None:
-        logging.warning(f"nemo-fim: {path} has no record of its data, so changes since then cannot be detected.")
-        return
-    if not (record["identity"]["add_fim"] or now["add_fim"]):
-        return
-    changes = "; ".join(
-        f"{key} was {was!r} and is now {now[key]!r}"
-        for key, was in record["identity"].items()
-        if key in now and was != now[key]
-    )
-    if changes and not model.cfg.data.get(_ALLOW):
+def resumed_from(model: Any) -> Saved | None:
+    """None for a new run, which `restore_from_ckpt` starts too."""
+    if not (path := model.trainer.ckpt_path) or model.continue_training:
+        return None
+    saved = read_checkpoint(str(path), inject_model_parallel_rank(str(path)))
+    if saved and not saved.has_optimizer:
         raise FIMError(
-            f"Resuming from {path} would not continue the same samples: {changes}. Restore the old values, or add "
-            f"++model.data.{_ALLOW}=true to go on from the same position, repeating or skipping some data."
+            f"{path} holds weights only, so the run cannot go on from it. To start a new run from these weights, "
+            "export and import them. To be able to resume, set checkpoint_callback_params.save_weights_only=false."
         )
-    if changes:
-        logging.warning(f"nemo-fim: resuming with changes, as {_ALLOW} permits: {changes}.")
+    return saved
 
 
-@cache
-def _record(path: str) -> dict[str, Any] | None:
-    folder = Path(path.removesuffix(".ckpt"))
-    if folder.is_dir() or (folder := Path(path)).is_dir():
-        common = dist_checkpointing.load_common_state_dict(folder)
-    elif (file := Path(inject_model_parallel_rank(path))).is_file():
-        common = torch.load(file, map_location="cpu", mmap=True, weights_only=False)
-    elif "://" in path:
-        return None
-    else:
-        raise FIMError(f"The checkpoint {path} does not exist. Check resume_from_checkpoint.")
-    if STATE_KEY not in common.get("callbacks", {}):
-        return None
-    record = json.loads(common["callbacks"][STATE_KEY])
-    if record["format_version"] > FORMAT_VERSION:
-        raise FIMError(f"{path} was written by a later nemo-fim (format {record['format_version']}). Upgrade nemo-fim.")
-    return record
+def _fit_to_checkpoint(config: DictConfig, trainer: Any, saved: Saved) -> None:
+    weights = config.model.get("restore_from_ckpt")
+    if weights and weights in (saved.model.get("restore_from_ckpt"), saved.model.get(_STARTED_FROM)):
+        # The run has begun from these weights already. NeMo would begin it again at every requeue.
+        with open_dict(config):
+            config.model.update({_STARTED_FROM: weights, "restore_from_ckpt": None})
+    if config.epochs and not config.model.get("restore_from_ckpt"):
+        set_steps(config, done=saved.done)  # earlier steps may have had another batch size
+        trainer.fit_loop.epoch_loop.max_steps = config.trainer.max_steps
+
+
+class FollowSchedule(Callback):
+    """Lightning restores the whole schedule from a checkpoint, so a new length or rate would be ignored."""
+
+    def on_fit_start(self, trainer: Any, model: Any) -> None:
+        # Only NeMo's own schedules, which have `max_steps`, give the rate from the step alone.
+        schedulers = [each.scheduler for each in trainer.lr_scheduler_configs if hasattr(each.scheduler, "max_steps")]
+        self._configured = [(scheduler, copy.deepcopy(_shape(scheduler))) for scheduler in schedulers]
+
+    def on_train_start(self, trainer: Any, model: Any) -> None:
+        for scheduler, configured in self._configured:
+            if (restored := _shape(scheduler)) == configured or model.reset_lr:
+                continue
+            groups = scheduler.optimizer.param_groups
+            before = groups[0]["lr"]
+            scheduler.load_state_dict(configured | {"last_epoch": scheduler.last_epoch - 1})
+            for group, rate in zip(groups, scheduler.base_lrs, strict=True):
+                group["initial_lr"] = rate
+            scheduler.step()
+            logging.info(
+                f"nemo-fim: the learning rate follows the new schedule, of {scheduler.max_steps:,} steps in place of "
+                f"{restored['max_steps']:,}: it was {before:.6g} and is now {groups[0]['lr']:.6g}"
+            )
+
+
+def _shape(scheduler: Any) -> dict[str, Any]:
+    return {key: value for key, value in scheduler.state_dict().items() if key not in _PROGRESS_KEYS}

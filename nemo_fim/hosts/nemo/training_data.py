@@ -1,0 +1,68 @@
+"""Gives NeMo's model its datasets, with the checks that every host makes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch.distributed
+from megatron.core.datasets.utils import Split
+from nemo.utils import logging
+
+from nemo_fim.hosts import checks
+from nemo_fim.hosts.nemo import job_data
+from nemo_fim.hosts.nemo.saved import SAMPLE_COUNT, History, Saved
+
+
+def build_datasets(model: Any, saved: Saved | None) -> tuple[Any, Any, Any]:
+    trainer, batch_size = model.trainer, model.cfg.global_batch_size
+    config = job_data.dataset_config(
+        model.cfg, model.tokenizer, create_attention_mask=not model.get_attention_mask_from_fusion
+    )
+    test_size = None if isinstance(trainer.limit_test_batches, float) else trainer.limit_test_batches * batch_size
+    with _first_rank_first():
+        train, history = job_data.build_training(config, model.cfg, trainer.max_steps, saved, logging)
+        valid_size = job_data.validation_size(trainer, batch_size, history)
+        valid = (
+            job_data.build_held_out(config, Split.valid, valid_size, batch_size) if trainer.limit_val_batches else None
+        )
+        test = job_data.build_held_out(config, Split.test, test_size, batch_size)
+    if valid is not None and valid_size is None and trainer.limit_val_batches < 1:
+        # NeMo would round a share down to no batch at all.
+        trainer.limit_val_batches = max(int(trainer.limit_val_batches * len(valid) / batch_size), 1)
+    rows = model.cfg.get("override_vocab_size") or model.padded_vocab_size
+    checks.check_embedding(train, rows, "model.override_vocab_size")
+    model.fim_history = replace(history, validation_samples=valid_size or history.validation_samples)
+    model._train_ds, model._validation_ds, model._test_ds = train, valid, test
+    return train, valid, test
+
+
+def record_stock_run(model: Any, saved: Saved | None) -> None:
+    """With `add_fim: false` the datasets are NeMo's own, which have no stages."""
+    count = model.trainer.max_steps * model.cfg.global_batch_size
+    identity = {"add_fim": False, "seed": model.cfg.seed, SAMPLE_COUNT: count, "seq_length": model.cfg.data.seq_length}
+    model.fim_history = History(identity)
+    if saved is None:
+        return
+    was = saved.history.identity if saved.history else {}
+    changes = checks.differences(was, identity)
+    if was.get("add_fim", True):
+        job_data.check_changes(changes, saved, model.cfg, logging)
+    elif changes:
+        logging.warning(
+            f"nemo-fim: {changes}, so NeMo's own dataset may repeat or skip samples. A run with add_fim: true goes on "
+            "exactly, also with fim.rate: 0."
+        )
+
+
+@contextmanager
+def _first_rank_first() -> Iterator[None]:
+    """So that the others find its index cache. Where they do not, they build their own."""
+    is_first = torch.distributed.get_rank() == 0
+    if not is_first:
+        torch.distributed.barrier()
+    try:
+        yield
+    finally:
+        if is_first:
+            torch.distributed.barrier()  # after a refusal too, so that every rank ends with the same message
