@@ -3,10 +3,9 @@
 import json
 import logging
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch.distributed
 
@@ -15,7 +14,7 @@ from nemo_fim.datasets.blends import leaves, weights_of
 from nemo_fim.datasets.corpora import is_first_rank
 from nemo_fim.errors import FIMError
 from nemo_fim.files.atomic import written_whole
-from nemo_fim.formats.vocabulary import Vocabulary
+from nemo_fim.hosts.example import Log, report_example
 from nemo_fim.inspection.checks import Checker
 from nemo_fim.sampling.source import SampleSource
 from nemo_fim.sampling.windows import Windows
@@ -24,13 +23,6 @@ RECORD_FILE, RECORD_FILE_VERSION = "nemo_fim_data.json", 1
 REPEATS_OR_SKIPS = "to go on from the same position, repeating or skipping some data"
 _FEW_EPOCHS = 4
 _SAMPLES_SEARCHED, _DOCUMENTS_CHECKED = 50, 8
-_SHOWN_CHARACTERS = 160
-
-
-class Log(Protocol):
-    def info(self, message: str, /) -> None: ...
-
-    def warning(self, message: str, /) -> None: ...
 
 
 class FolderRun(NamedTuple):
@@ -82,21 +74,6 @@ def report_start(train: Any, samples: int, log: Log) -> None:
             return
     if any(source.settings.rate for source in code):
         log.warning(f"nemo-fim: the first {_SAMPLES_SEARCHED} samples hold no FIM example. Check rate and no_prefix.")
-
-
-def report_example(samples: Iterable[Any], vocabulary: Vocabulary, log: Log) -> bool:
-    """Log the first example among the samples' ids, decoded. Returns whether there was one."""
-    sentinels, enders = set(vocabulary.sentinels.values()), {vocabulary.end, vocabulary.eod, vocabulary.separator}
-    for sample in samples:
-        ids = sample.tolist()
-        starts = [index for index, token in enumerate(ids) if token in sentinels][: len(sentinels)]
-        end = next((index for index in range(starts[-1], len(ids)) if ids[index] in enders), None) if starts else None
-        if end is not None:
-            stretches = (ids[start:stop] for start, stop in pairwise([*starts, end + 1]))
-            text = "".join(_shortened(vocabulary.codec.tokenizer.detokenize(stretch)) for stretch in stretches)
-            log.info(f"nemo-fim: example: {json.dumps(text, ensure_ascii=False)}")
-            return True
-    return False
 
 
 def identity(train: Any) -> dict[str, Any]:
@@ -209,8 +186,3 @@ def _warn_about_other_tokenizers(sources: Sequence[SampleSource], log: Log) -> N
                 f"nemo-fim: {corpus.name} has ids that this tokenizer would not write, so it seems to have been made "
                 "with another. Use the corpus's own tokenizer, or prepare the corpus again."
             )
-
-
-def _shortened(text: str) -> str:
-    half = _SHOWN_CHARACTERS // 2
-    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} […] {text[-half:]}"

@@ -12,6 +12,7 @@ from nemo_fim.datasets.config import GPTFIMDatasetConfig
 from nemo_fim.datasets.runs import SplitBuilder
 from nemo_fim.errors import FIMError
 from nemo_fim.hosts import checks
+from nemo_fim.hosts.example import Log
 from nemo_fim.hosts.nemo.saved import History, Saved, sample_settings
 from nemo_fim.sampling.stages import Progress, Stage
 
@@ -45,7 +46,7 @@ def dataset_config(model: DictConfig, tokenizer: Any, **changes: Any) -> GPTFIMD
 
 
 def build_training(
-    config: GPTFIMDatasetConfig, model: DictConfig, max_steps: int, saved: Saved | None, log: checks.Log
+    config: GPTFIMDatasetConfig, model: DictConfig, max_steps: int, saved: Saved | None, log: Log
 ) -> tuple[Blend, History]:
     """The samples from the checkpoint's position on, and the record for later checkpoints."""
     builder, batch_size = SplitBuilder(config, Split.train), model.global_batch_size
@@ -89,7 +90,7 @@ def planned_samples(done: Progress, max_steps: int, batch_size: int) -> int:
     return done.samples + max(max_steps - done.steps, 0) * batch_size
 
 
-def check_changes(changes: str, saved: Saved, model: DictConfig, log: checks.Log) -> None:
+def check_changes(changes: str, saved: Saved, model: DictConfig, log: Log) -> None:
     if saved.history is None:
         checks.warn_of_no_record(saved.path, log)
     override = f"++model.data.{ALLOW}=true to start a new stage of the run with them"
@@ -113,7 +114,7 @@ def build_held_out(config: GPTFIMDatasetConfig, split: Split, size: int | None, 
     return builder.build(builder.first_stage(size, batch_size), batch_size)[0]
 
 
-def _check_order(last: Stage, stage: Stage, log: checks.Log) -> None:
+def _check_order(last: Stage, stage: Stage, log: Log) -> None:
     """Whether each corpus can go on from where it was."""
     if "cyclic" in (last.identity["dataloader_type"], stage.identity["dataloader_type"]):
         keys = ("dataloader_type", _CYCLIC_SHARES)
