@@ -13,7 +13,8 @@ from nemo_fim.datasets.runs import SplitBuilder
 from nemo_fim.errors import FIMError
 from nemo_fim.hosts import checks
 from nemo_fim.hosts.example import Log
-from nemo_fim.hosts.nemo.saved import History, Saved, sample_settings
+from nemo_fim.hosts.history import History
+from nemo_fim.hosts.nemo.saved import Saved, sample_settings
 from nemo_fim.sampling.stages import Progress, Stage
 
 ALLOW = "allow_changed_resume"
@@ -54,13 +55,7 @@ def build_training(
         raise FIMError(f"model.data.splits_string is {config.split!r}, which leaves nothing to train on. Try 990,10,0.")
     done = saved.done if saved else Progress()
     before = saved.history if saved and saved.history else History({})
-    if before.stages:
-        stage = builder.next_stage(before.stages[-1], done, batch_size)
-    else:
-        stage = builder.first_stage(max_steps * batch_size, batch_size)
-        if done.samples != done.steps * batch_size:  # the run began outside nemo-fim, with another batch size
-            stage = replace(stage, start=done)
-    dataset, stage = builder.build(stage, planned_samples(done, max_steps, batch_size))
+    dataset, stage = before.build_next(builder, done, max_steps, batch_size)
 
     identity = {
         "add_fim": True,
@@ -77,17 +72,8 @@ def build_training(
     if saved:
         check_changes(changes, saved, model, log)
     if before.stages:
-        _check_order(before.stages[-1], stage, log)
-    stages = (*before.stages, stage)
-    if before.stages and not changes and stage.stop == (last := before.stages[-1]).stop:
-        stages = (*before.stages[:-1], replace(stage, start=last.start))
-    elif before.stages:
-        log.info(f"nemo-fim: stage {len(stages)} of the run starts at step {done.steps:,}, sample {done.samples:,}")
-    return dataset, History(identity, stages, before.validation_samples)
-
-
-def planned_samples(done: Progress, max_steps: int, batch_size: int) -> int:
-    return done.samples + max(max_steps - done.steps, 0) * batch_size
+        _check_cyclic_order(before.stages[-1], stage)
+    return dataset, before.followed_by(stage, bool(changes), log)
 
 
 def check_changes(changes: str, saved: Saved, model: DictConfig, log: Log) -> None:
@@ -107,15 +93,7 @@ def validation_size(trainer: Any, batch_size: int, history: History) -> int | No
     return (trainer.max_steps // trainer.val_check_interval + 1) * limit * batch_size  # as in NeMo
 
 
-def build_held_out(config: GPTFIMDatasetConfig, split: Split, size: int | None, batch_size: int) -> Blend | None:
-    """At least one batch, or NeMo would pass over validation, and with it over saving."""
-    if size == 0 or not (builder := SplitBuilder(config, split)).corpora:
-        return None
-    return builder.build(builder.first_stage(size, batch_size), batch_size)[0]
-
-
-def _check_order(last: Stage, stage: Stage, log: Log) -> None:
-    """Whether each corpus can go on from where it was."""
+def _check_cyclic_order(last: Stage, stage: Stage) -> None:
     if "cyclic" in (last.identity["dataloader_type"], stage.identity["dataloader_type"]):
         keys = ("dataloader_type", _CYCLIC_SHARES)
         reshuffles = checks.differences(
@@ -127,13 +105,6 @@ def _check_order(last: Stage, stage: Stage, log: Log) -> None:
                 "cannot grow or change its data, loader or ranks without repeating some samples and skipping others. "
                 "Restore the old values, or start a new run from these weights with model.restore_from_ckpt."
             )
-    known = {member.key for member in last.members}
-    fingerprints = {key.split()[0] for key in known}
-    if any(member.key not in known and member.key.split()[0] in fingerprints for member in stage.active):
-        log.warning(
-            "nemo-fim: with another length, seed or split, a corpus has other windows and starts a new epoch. "
-            "Its text may come again before all of it has been read."
-        )
 
 
 def _blend(blend: Any) -> Any:

@@ -14,10 +14,11 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from nemo_fim.datasets.blends import Blend
 from nemo_fim.datasets.runs import SplitBuilder
 from nemo_fim.errors import FIMError
+from nemo_fim.hosts.history import History, build_held_out
 from nemo_fim.hosts.nemo import job_data
 from nemo_fim.hosts.nemo.epochs import set_steps
 from nemo_fim.hosts.nemo.job import checkpoint_folder, literal
-from nemo_fim.hosts.nemo.saved import History, Saved, latest_checkpoint, read_checkpoint
+from nemo_fim.hosts.nemo.saved import Saved, latest_checkpoint, read_checkpoint
 from nemo_fim.sampling.stages import Stage, stage_of_step
 from nemo_fim.sampling.windows import Windows
 
@@ -69,7 +70,7 @@ def build_split(config: DictConfig, split: int, scratch: str) -> Any:
     if Split(split) == Split.train:
         return job_data.build_training(ours, model, trainer.max_steps, None, logger)[0]
     size = job_data.validation_size(trainer, model.global_batch_size, History({}))
-    if (dataset := job_data.build_held_out(ours, Split.valid, size or None, model.global_batch_size)) is None:
+    if (dataset := build_held_out(ours, Split.valid, size or None, model.global_batch_size)) is None:
         raise FIMError("The job has no such split. Check splits_string.")
     return dataset
 

@@ -4,7 +4,7 @@ import json
 import logging
 import pickle
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,32 +14,19 @@ from omegaconf import OmegaConf
 
 from nemo_fim.datasets.runs import Mixing, describe_member
 from nemo_fim.errors import FIMError
+from nemo_fim.hosts.history import History
 from nemo_fim.hosts.nemo.epochs import split_blend
 from nemo_fim.sampling.stages import Progress, Stage, member_keys
 
 logger = logging.getLogger(__name__)
 
 STATE_KEY = "nemo_fim"
-FORMAT_VERSION = 2
 SAMPLE_COUNT = "sample count (max_steps × global_batch_size)"
 _COMMON_FILE = "common.pt"
 _SAMPLE_KEYS = (
     "data_prefix", "data_impl", "splits_string", "seq_length", "fim", "no_seqlen_plus_one_input_tokens",
     "reset_position_ids", "reset_attention_mask", "eod_mask_loss",
 )  # fmt: skip
-
-
-@dataclass(frozen=True)
-class History:
-    """What a checkpoint of ours records. `stages` is empty for a run without FIM."""
-
-    identity: Mapping[str, Any]
-    stages: tuple[Stage, ...] = ()
-    validation_samples: int | None = None
-    """Kept, so that a longer run is validated on the same samples."""
-
-    def to_json(self, consumed_samples: int) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, "consumed_samples": consumed_samples, **asdict(self)})
 
 
 @dataclass(frozen=True)
@@ -108,11 +95,9 @@ def read_checkpoint(path: str, file: str | None = None) -> Saved | None:
 
 
 def _history(record: Mapping[str, Any], model: Mapping[str, Any], path: str) -> History:
-    if record["format_version"] > FORMAT_VERSION:
-        raise FIMError(f"{path} was written by a later nemo-fim (format {record['format_version']}). Upgrade nemo-fim.")
     if record["format_version"] == 1:
         return _history_of_format_1(dict(record["identity"]), model)
-    return History(record["identity"], tuple(map(Stage.from_json, record["stages"])), record["validation_samples"])
+    return History.from_record(record, path)
 
 
 def _history_of_format_1(identity: dict[str, Any], model: Mapping[str, Any]) -> History:

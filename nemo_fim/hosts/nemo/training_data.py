@@ -10,8 +10,9 @@ from megatron.core.datasets.utils import Split
 from nemo.utils import logging
 
 from nemo_fim.hosts import checks
+from nemo_fim.hosts.history import History, build_held_out
 from nemo_fim.hosts.nemo import job_data
-from nemo_fim.hosts.nemo.saved import SAMPLE_COUNT, History, Saved
+from nemo_fim.hosts.nemo.saved import SAMPLE_COUNT, Saved
 
 
 def build_datasets(model: Any, saved: Saved | None) -> tuple[Any, Any, Any]:
@@ -23,10 +24,9 @@ def build_datasets(model: Any, saved: Saved | None) -> tuple[Any, Any, Any]:
     with _first_rank_first():
         train, history = job_data.build_training(config, model.cfg, trainer.max_steps, saved, logging)
         valid_size = job_data.validation_size(trainer, batch_size, history)
-        valid = (
-            job_data.build_held_out(config, Split.valid, valid_size, batch_size) if trainer.limit_val_batches else None
-        )
-        test = job_data.build_held_out(config, Split.test, test_size, batch_size)
+        # At least one batch, or NeMo would pass over validation, and with it over saving.
+        valid = build_held_out(config, Split.valid, valid_size, batch_size) if trainer.limit_val_batches else None
+        test = build_held_out(config, Split.test, test_size, batch_size)
     if valid is not None and valid_size is None and trainer.limit_val_batches < 1:
         # NeMo would round a share down to no batch at all.
         trainer.limit_val_batches = max(int(trainer.limit_val_batches * len(valid) / batch_size), 1)
