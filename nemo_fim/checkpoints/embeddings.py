@@ -7,12 +7,12 @@ import torch
 _SAMPLED_ROWS, _SPREAD = 1024, 0.5
 
 
-def extended(table: torch.Tensor, rows: int, added: Sequence[int]) -> torch.Tensor:
+def extended(table: torch.Tensor, rows: int, added: Sequence[int], blank: Sequence[int] = ()) -> torch.Tensor:
     """The table with `rows` rows. Padding rows get the mean, so they are never likelier than the average token.
 
-    Each added token is drawn around the mean with half the table's own spread: distinct, and still unlikely.
+    Each added or blank token is drawn around the mean with half the table's own spread: distinct, and still unlikely.
     """
-    if rows == len(table) and not added:
+    if rows == len(table) and not (added or blank):
         return table
     known = table[: min(added, default=len(table))]
     mean = sum(block.sum(0, dtype=torch.float32) for block in known.split(_SAMPLED_ROWS)) / len(known)
@@ -20,6 +20,7 @@ def extended(table: torch.Tensor, rows: int, added: Sequence[int]) -> torch.Tens
     result[: len(table)], result[len(table) :] = table, mean
     rng = torch.Generator().manual_seed(0)
     sampled = known[torch.randint(len(known), (_SAMPLED_ROWS,), generator=rng)].float() - mean
-    mixes = torch.randn(len(added), _SAMPLED_ROWS, generator=rng).to(table.device)
-    result[list(added)] = (mean + _SPREAD * mixes @ sampled / _SAMPLED_ROWS**0.5).to(table.dtype)
+    new = [*added, *blank]
+    mixes = torch.randn(len(new), _SAMPLED_ROWS, generator=rng).to(table.device)
+    result[new] = (mean + _SPREAD * mixes @ sampled / _SAMPLED_ROWS**0.5).to(table.dtype)
     return result

@@ -3,7 +3,7 @@
 import json
 import tarfile
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,22 +13,31 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from nemo_fim.checkpoints.architectures import to_huggingface
-from nemo_fim.checkpoints.folders import CONFIG_FILE, WEIGHTS_FOLDER, imported_format, staged
+from nemo_fim.checkpoints.configs import CONFIG_JSON
+from nemo_fim.checkpoints.export_files import write_export_files
+from nemo_fim.checkpoints.folders import CONFIG_FILE, WEIGHTS_FOLDER, imported_format
 from nemo_fim.checkpoints.links import EMBEDDING, OUTPUT, links
+from nemo_fim.checkpoints.originals import ORIGINAL_FOLDER, with_original_settings
 from nemo_fim.checkpoints.sharded import ShardedWeights
+from nemo_fim.checkpoints.trained_config import trained_config
 from nemo_fim.errors import FIMError, require
+from nemo_fim.formats.resolver import with_trained_format
+from nemo_fim.formats.settings import parse_settings
 from nemo_fim.progress import progress
 from nemo_fim.tokenizer.adapter import Tokenizer
 from nemo_fim.tokenizer.loading import load_tokenizer
-from nemo_fim.tokenizer.saving import save_tokenizer
+from nemo_fim.tokenizer.notes import with_notes
 
 _SHARD_BYTES = 1 << 30
 
 
 class NemoCheckpoint:
-    """`path` comes from `find_checkpoint`. Like NeMo, this unpickles: open only checkpoints that you trust."""
+    """`path` comes from `find_checkpoint`. Like NeMo, this unpickles: open only checkpoints that you trust.
 
-    def __init__(self, path: Path, tokenizer_name: str | None) -> None:
+    `original` is the model that was imported. The default is the copy of its files in the imported folder.
+    """
+
+    def __init__(self, path: Path, tokenizer_name: str | None, original: str | None = None) -> None:
         self.path = self._folder = path
         if path.is_file():
             self._unpacked = tempfile.TemporaryDirectory()
@@ -37,50 +46,58 @@ class NemoCheckpoint:
         self._weights = ShardedWeights(self._folder / WEIGHTS_FOLDER if is_archive else self._folder)
         self._model = _read_config(self._folder, is_archive)
         self._arguments = to_huggingface(self._model, str(path))
-        self.tokenizer = load_tokenizer(tokenizer_name) if tokenizer_name else self._own_tokenizer()
+        tokenizer = load_tokenizer(tokenizer_name) if tokenizer_name else self._own_tokenizer()
+        self.tokenizer = self._with_format(with_original_settings(tokenizer, original) if original else tokenizer)
         imported = self._model.get("imported") or {}
+        self._original = original or (self._kept_original() if imported else None)
+        self.lacks_original = bool(imported) and self._original is None
         self.vocab_size = max(imported.get("vocab_size", 0), self.tokenizer.vocab_size)
         self._links = list(links(self._arguments["model_type"], self._model, self.vocab_size))
         self._check_tensors()
-
-    @property
-    def format(self) -> str | None:
-        """The FIM format that it was trained in, if that has a name."""
-        data = self._model.get("data") or {}
-        names = ((data.get("fim") or {}).get("format"), data.get("fim_preset"), imported_format(str(self.path)))
-        return next((name for name in names if isinstance(name, str)), None)
+        dtype = str(self._weights.tensors[EMBEDDING].properties.dtype).removeprefix("torch.")
+        config = trained_config(self._model, str(path), self._original, self.tokenizer)
+        self._config_json = config | {"vocab_size": self.vocab_size, "torch_dtype": dtype}
 
     @cached_property
     def config(self) -> Any:
-        transformers = require("transformers", "nemo", "A NeMo checkpoint")
-        ids = {"vocab_size": self.vocab_size, "eos_token_id": self.tokenizer.eod, "bos_token_id": self.tokenizer.bos}
-        config = transformers.AutoConfig.for_model(**self._arguments, **ids)
-        config.torch_dtype = self._weights.tensors[EMBEDDING].properties.dtype
-        config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
-        return config
+        return require("transformers", "nemo", "A NeMo checkpoint").AutoConfig.for_model(**self._config_json)
 
-    def save(self, out: Path) -> int:
-        """Returns the count of parameters."""
-        with staged(out) as folder:
-            files: dict[str, str] = {}
-            parameters = size = 0
-            for number, shard in enumerate(self._shards(), 1):
-                try:
-                    save_file(shard, folder / f"model-{number:05}.safetensors", {"format": "pt"})
-                except SafetensorError as error:
-                    raise OSError(error) from None
-                files |= dict.fromkeys(shard, f"model-{number:05}.safetensors")
-                parameters += sum(tensor.numel() for tensor in shard.values())
-                size += sum(tensor.nbytes for tensor in shard.values())
-                shard.clear()
-            if number == 1:
-                (folder / "model-00001.safetensors").rename(folder / "model.safetensors")
-            else:
-                index = {"metadata": {"total_size": size}, "weight_map": files}
-                (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-            self.config.save_pretrained(folder)
-            save_tokenizer(self.tokenizer, folder)
+    def write(self, folder: Path, ends: Sequence[int]) -> int:
+        """Fills a folder with the model. Returns the count of parameters."""
+        files: dict[str, str] = {}
+        parameters = size = 0
+        for number, shard in enumerate(self._shards(), 1):
+            try:
+                save_file(shard, folder / f"model-{number:05}.safetensors", {"format": "pt"})
+            except SafetensorError as error:
+                raise OSError(error) from None
+            files |= dict.fromkeys(shard, f"model-{number:05}.safetensors")
+            parameters += sum(tensor.numel() for tensor in shard.values())
+            size += sum(tensor.nbytes for tensor in shard.values())
+            shard.clear()
+        if number == 1:
+            (folder / "model-00001.safetensors").rename(folder / "model.safetensors")
+        else:
+            index = {"metadata": {"total_size": size}, "weight_map": files}
+            (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        write_export_files(folder, self._config_json, self.tokenizer, self._original, ends)
         return parameters
+
+    def _with_format(self, tokenizer: Tokenizer) -> Tokenizer:
+        """The run's own `fim:` block wins over the format that the model was imported in."""
+        data = self._model.get("data") or {}
+        imported = (self._model.get("imported") or {}).get("format")
+        if data.get("add_fim") and (block := data.get("fim")):
+            name = block.get("format") or data.get("fim_preset") or imported
+            return with_trained_format(tokenizer, parse_settings(block, f"{self.path}: model.data.fim"), name)
+        return with_notes(tokenizer, format=imported) if imported else tokenizer
+
+    def _kept_original(self) -> str | None:
+        """The imported folder is this checkpoint, or the run restored from it, or it holds the tokenizer."""
+        tokenizer = Path(self.tokenizer.name).expanduser()
+        places = (self._folder, self._model.get("restore_from_path"), tokenizer, tokenizer.parent)
+        kept = (Path(place, ORIGINAL_FOLDER) for place in places if place)
+        return next((str(folder) for folder in kept if (folder / CONFIG_JSON).is_file()), None)
 
     def _shards(self) -> Iterator[dict[str, torch.Tensor]]:
         shard: dict[str, torch.Tensor] = {}

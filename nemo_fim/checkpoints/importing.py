@@ -66,7 +66,7 @@ def import_model(
     rows = math.ceil(vocab_size / _ROW_MULTIPLE) * _ROW_MULTIPLE
     model |= {
         "override_vocab_size": rows,
-        "imported": {"model_type": config.model_type, "vocab_size": vocab_size, "format": format},
+        "imported": {"model_type": config.model_type, "vocab_size": vocab_size, "format": format, "has_original": True},
         "dist_ckpt_load_strictness": "log_all",  # the weights come without Transformer Engine's `_extra_state`
     }
     context = {"encoder_seq_length": model["max_position_embeddings"]}

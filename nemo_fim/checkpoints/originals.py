@@ -4,12 +4,12 @@ import logging
 import shutil
 from pathlib import Path
 
-from nemo_fim.checkpoints.configs import CONFIG_JSON, GENERATION_JSON
+from nemo_fim.checkpoints.configs import CONFIG_JSON, GENERATION_JSON, read_json
 from nemo_fim.errors import FIMError
 from nemo_fim.tokenizer.adapter import Tokenizer, backend_of, companion_files, settings_of, with_changes
 from nemo_fim.tokenizer.loading import load_tokenizer
 from nemo_fim.tokenizer.model_files import find_file
-from nemo_fim.tokenizer.notes import NOTES_KEY
+from nemo_fim.tokenizer.notes import NOTES_KEY, with_notes
 
 logger = logging.getLogger(__name__)
 
@@ -45,3 +45,11 @@ def with_original_settings(trained: Tokenizer, model: str) -> Tokenizer:
         raise FIMError(f"{model} has another vocabulary than {trained.name}. Name the model that was fine-tuned.")
     settings = settings_of(original) | {NOTES_KEY: settings_of(trained).get(NOTES_KEY, {})}
     return with_changes(trained, saved_settings=settings, companion_files=companion_files(original))
+
+
+def with_format_of(model: str, tokenizer: Tokenizer) -> Tokenizer:
+    """The format belongs to the weights, so it holds when --tokenizer names another tokenizer than the model's own."""
+    if tokenizer.name == model or not Path(model).expanduser().is_dir():
+        return tokenizer
+    notes = (read_json(model, "tokenizer_config.json") or {}).get(NOTES_KEY) or {}
+    return with_notes(tokenizer, format=notes["format"], layout=notes.get("layout")) if "format" in notes else tokenizer

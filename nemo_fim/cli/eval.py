@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     scored.add_argument(
         "--model",
         metavar="M",
-        help="a Hugging Face model, an adapter, a NeMo checkpoint, or an OpenAI-style endpoint's URL",
+        help="a Hugging Face model, an adapter, a NeMo checkpoint, or a server's URL",
     )
     scored.add_argument("--completions", metavar="FILE", help="rows of task_id and completion")
     add("--baseline", metavar="M", help="a model, URL or completions file to compare with")
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=within(int, 0, 2**32 - 1), default=0)
 
     add = parser.add_argument_group("generation").add_argument
-    add("--format", choices=FORMATS, help="default: the one that the vocabulary fits; starcoder for an endpoint")
+    add("--format", choices=FORMATS, help="default: the model's own; for an endpoint, that of the tasks' folder")
     add("--layout", choices=("psm", "spm"), help="default: psm, if the format has it")
     add("--tokenizer", help="default: the model's own. With an endpoint, makes prompts go as ids")
     add("--served-name", metavar="NAME", help="the model's name at an endpoint")
@@ -70,6 +70,7 @@ def run(given: argparse.Namespace) -> dict[str, Any]:
 
     try:
         tasks = _tasks(given)
+        given.tasks_format = _prepared_format(given.tasks)
         if given.execute and not all(getattr(task, "test", None) and task.entry_point for task in tasks):
             raise FIMError(f"--execute needs `test` and `entry_point` in every task, and {given.tasks} lacks them.")
         report, after = _evaluate(given, tasks, given.model or given.completions, is_file=given.model is None)
@@ -104,6 +105,9 @@ def describe(report: dict[str, Any]) -> str:
             lines.append(f"{title}{own['missing']:,} tasks have no completion, and count as failures.")
         if own.get("shortened"):
             lines.append(f"{title}{own['shortened']:,} prompts were shortened to fit the model's context.")
+    for title, own in (("Prompts were", report), ("The baseline's were", baseline or {})):
+        if own.get("format"):
+            lines.append(f"{title} in the {own['format']} format.")
     return "\n".join([*map(str.rstrip, lines), f"Completions: {report['completions']}"])
 
 
@@ -120,17 +124,26 @@ def _tasks(given: argparse.Namespace) -> list[Any]:
     return list(tasks)
 
 
+def _prepared_format(tasks: str) -> str | None:
+    from nemo_fim.corpus.manifest import read_manifest
+
+    manifest = read_manifest(Path(tasks))
+    return manifest["settings"]["format"] if manifest else None
+
+
 def _evaluate(given: argparse.Namespace, every_task: list[Any], name: str, is_file: bool) -> tuple[dict[str, Any], Any]:
     from nemo_fim.evaluation import answers, execution, scores
     from nemo_fim.evaluation.endpoint import Endpoint
     from nemo_fim.evaluation.local_model import LocalModel
 
     tasks = every_task[: given.limit]
+    asked: dict[str, Any] = {}
     if is_file:
         found, file = answers.read_answers(name, every_task), Path(name)
     else:
         generation = answers.Generation(*(getattr(given, key) for key in answers.Generation._fields))
         model = (Endpoint if name.startswith(("http://", "https://")) else LocalModel)(name, generation)
+        asked = model.describe(is_infilling=hasattr(tasks[0], "suffix"))
         found, file = answers.generate(model, tasks, given.batch_size, given.out)
     passed = None
     if given.execute:
@@ -139,4 +152,4 @@ def _evaluate(given: argparse.Namespace, every_task: list[Any], name: str, is_fi
         ]
         passed = execution.run_programs(programs, given.timeout, given.workers or default_workers())
     scored = scores.score(tasks, found, passed)
-    return scores.summarize(tasks, found, scored) | {"completions": str(file)}, scored
+    return scores.summarize(tasks, found, scored) | asked | {"completions": str(file)}, scored

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--format",
         choices=FORMATS,
-        help="default: a prepared folder's, or the one that the vocabulary fits, else starcoder",
+        help="default: a prepared folder's, or the model's, else starcoder",
     )
     add("--add-token", action="append", default=[], metavar="TOKEN", help="a further special token, such as <|EOT|>")
     add("--rate", default=0.5, help="the FIM rate; default: %(default)s", **share)
@@ -62,12 +62,9 @@ def run(given: argparse.Namespace) -> dict[str, Any]:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     for module in ("torch", "transformers", "peft", "accelerate"):
         require(module, "lora", "lora")
-    from nemo_fim.corpus.manifest import read_manifest
     from nemo_fim.hosts.lora import fine_tune
 
     given.source_options, given.template_options = source_options(given), template_options(given)
-    if not given.format and (prepared := read_manifest(Path(given.sources[0]))):
-        given.format = prepared["settings"]["format"]
     if given.valid_fraction is not None:
         given.source_options["valid_fraction"] = given.valid_fraction
     return fine_tune(given)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from nemo_fim.corpus.sources.table_shards import checked_rows
 from nemo_fim.errors import FIMError
 from nemo_fim.evaluation.tasks import Choice, Infill, field
-from nemo_fim.formats.presets import FORMATS, required_tokens
+from nemo_fim.formats.presets import FILE_HEADER_TOKENS, FORMATS, required_tokens
 from nemo_fim.progress import progress
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ STOP_TEXTS = tuple(
         name
         for format in FORMATS.values()
         for name in (*required_tokens(format), format.eod, format.pad, "<EOT>", "<｜end▁of▁sentence｜>")
-        if name
+        if name and name not in FILE_HEADER_TOKENS  # <filename> is a common tag in code
     )
 )
 
@@ -36,6 +36,8 @@ class Generation(NamedTuple):
     max_new_tokens: int
     tokenizer: str | None
     served_name: str | None
+    tasks_format: str | None = None
+    """Of the prepared folder that the tasks come from."""
 
 
 class Model(Protocol):
@@ -43,6 +45,9 @@ class Model(Protocol):
     """Changes when the answers would."""
 
     can_change_unseen: bool
+
+    def describe(self, is_infilling: bool) -> dict[str, Any]:
+        """What the report says of how the model was asked."""
 
     def complete(self, tasks: Sequence[Infill]) -> list[Answer]: ...
 

@@ -1,64 +1,81 @@
-"""A server with OpenAI's completions API, such as vLLM's."""
+"""A model behind a server."""
 
-import json
-import os
-import urllib.error
-import urllib.request
+import logging
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from nemo_fim.errors import FIMError
 from nemo_fim.evaluation.answers import Answer, Generation, until_stop
+from nemo_fim.evaluation.servers import Stops, connect
 from nemo_fim.evaluation.tasks import Choice, Infill
-from nemo_fim.files.network import redacted, retried
+from nemo_fim.files.network import redacted
 from nemo_fim.formats.presets import FORMATS, required_tokens
-from nemo_fim.formats.prompt import build_prompt
-from nemo_fim.formats.resolver import resolve
+from nemo_fim.formats.prompt import make_prompt
+from nemo_fim.formats.resolver import resolve, resolve_for_model
+from nemo_fim.formats.settings import Settings
+from nemo_fim.tokenizer.adapter import Tokenizer, opens_with_bos
 from nemo_fim.tokenizer.loading import BUILT_IN, load_tokenizer
 from nemo_fim.tokenizer.saving import with_special_tokens
 
-_RETRIES, _TIMEOUT_SECONDS = 5, 600
-_MOST_STOPS = 4
-"""OpenAI's limit. The others are cut off here."""
+logger = logging.getLogger(__name__)
+
+_USUAL_EOD = {"deepseek": "<｜end▁of▁sentence｜>", "granite": "<|end_of_text|>"}
+"""For formats that leave it to the tokenizer. "</s>" and "<eos>" can be code, and a server stops at its EOS anyway."""
+
+_WITH_DUMMY_SPACE = ("codellama", "codestral")
 
 
 class Endpoint:
-    """With a tokenizer, prompts go as ids, which is exact. Without one they go as text, and the server adds any BOS."""
+    """With a tokenizer, prompts go as ids if the server takes them. Otherwise they go as text, and it adds any BOS."""
 
     can_change_unseen = True
 
     def __init__(self, url: str, generation: Generation) -> None:
-        base = url.rstrip("/").removesuffix("/completions")
-        self._url = (
-            f"{base}/completions" if base.count("/") > 2 or url.endswith("/completions") else f"{base}/v1/completions"
-        )
-        self._generation = generation
-        self.identity: object = (self._url, generation)
-        self._tokenizer = load_tokenizer(generation.tokenizer or BUILT_IN)
-        self._block: dict[str, Any] | None = None
-        if generation.tokenizer is None:
-            format = generation.format or "starcoder"
-            self._tokenizer, _ = with_special_tokens(self._tokenizer, required_tokens(FORMATS[format]))
-            self._block = {"format": {"base": format, "bos": False}}
+        self._generation, self._server = generation, connect(url, generation.served_name)
+        self._sends_ids = generation.tokenizer is not None and self._server.takes_ids
+        self.identity: object = (self._server.url, generation)
+
+    def describe(self, is_infilling: bool) -> dict[str, Any]:
+        if not is_infilling:
+            return {}
+        if (name := self._format[2]) in _WITH_DUMMY_SPACE and not self._sends_ids:
+            logger.warning(
+                "A server puts spaces into a %s prompt that is sent as text, so scores may be too low. "
+                "With --tokenizer, llama.cpp and vLLM get the exact ids.",
+                name,
+            )
+        return {"format": name}
+
+    @cached_property
+    def _format(self) -> tuple[Tokenizer, Settings, str]:
+        """Without the model's tokenizer, one with a token for each byte spells the prompts."""
+        generation = self._generation
+        if generation.tokenizer is not None:
+            tokenizer = load_tokenizer(generation.tokenizer)
+            return tokenizer, *resolve_for_model(generation.format, tokenizer, generation.tasks_format)
+        if (name := generation.format or generation.tasks_format) is None:
+            logger.warning("Prompts go in the starcoder format. For another model, give --format or --tokenizer.")
+            name = "starcoder"
+        tokenizer, _added = with_special_tokens(load_tokenizer(BUILT_IN), required_tokens(FORMATS[name]))
+        return tokenizer, resolve({"format": {"base": name, "bos": False}}, tokenizer), name
 
     def complete(self, tasks: Sequence[Infill]) -> list[Answer]:
-        generation = self._generation
-        block = self._block or resolve(generation.format, self._tokenizer)
-        prompts = [
-            build_prompt(self._tokenizer, task.prompt, task.suffix, fim=block, layout=generation.layout)
-            for task in tasks
-        ]
-        sent = [prompt.ids if generation.tokenizer else prompt.text for prompt in prompts]
-        choices = self._post(sent, max_tokens=generation.max_new_tokens, stop=prompts[0].stop[:_MOST_STOPS])
+        (tokenizer, settings, name), generation = self._format, self._generation
+        prompts = [make_prompt(tokenizer, task.prompt, task.suffix, settings, generation.layout) for task in tasks]
+        stops = Stops(prompts[0].stop, prompts[0].stop_ids) if generation.tokenizer else Stops(_stop_names(name), [])
+        bos_tokens = int(settings.format.bos and opens_with_bos(tokenizer))
+        sent = [each.ids if self._sends_ids else tokenizer.detokenize(each.ids[bos_tokens:]) for each in prompts]
+        completions = self._server.complete(sent, stops, generation.max_new_tokens)
         answers = []
-        for task, choice in zip(tasks, choices, strict=True):
-            text, has_stop = until_stop(choice["text"], task.canonical_solution)
-            answers.append({"completion": text, "stopped": has_stop or choice.get("finish_reason") == "stop"})
+        for task, (completion, stopped) in zip(tasks, completions, strict=True):
+            text, has_stop = until_stop(completion, task.canonical_solution, stops.names)
+            answers.append({"completion": text, "stopped": has_stop or stopped})
         return answers
 
     def choose(self, tasks: Sequence[Choice]) -> list[Answer]:
         texts = [(task, f"{task.ctx} {ending}") for task in tasks for ending in task.endings]
-        choices = self._post([text for _, text in texts], max_tokens=1, echo=True, logprobs=1)
+        choices = self._server.choices([text for _, text in texts], max_tokens=1, echo=True, logprobs=1)
         scores = []
         for (task, text), choice in zip(texts, choices, strict=True):
             given = choice.get("logprobs") or {}
@@ -68,41 +85,16 @@ class Endpoint:
             own = [score for offset, score in pairs if len(task.ctx.rstrip()) <= offset - shift < len(text)]
             if not own or None in own:
                 raise FIMError(
-                    f"{redacted(self._url)} gave no log probabilities for the prompt. "
+                    f"{redacted(self._server.url)} gave no log probabilities for the prompt. "
                     "HellaSwag needs echo and logprobs."
                 )
             scores.append(sum(own))
         remaining = iter(scores)
         return [{"log_likelihoods": [next(remaining) for _ in task.endings]} for task in tasks]
 
-    def _post(self, prompts: Sequence[Any], **options: Any) -> list[dict[str, Any]]:
-        named = {"model": self._generation.served_name} if self._generation.served_name else {}
-        body = json.dumps(
-            {**named, "prompt": prompts if len(prompts) > 1 else prompts[0], "temperature": 0, **options}
-        ).encode()
-        request = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
-        if key := os.environ.get("OPENAI_API_KEY"):
-            request.add_unredirected_header("Authorization", f"Bearer {key}")
 
-        def send() -> bytes:
-            try:
-                with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
-                    return response.read()
-            except urllib.error.HTTPError as error:
-                if error.code in (408, 429) or error.code >= 500:
-                    raise
-                advice = "Set OPENAI_API_KEY." if error.code in (401, 403) else "Check the address and --served-name."
-                said = "" if error.code in (401, 403) else f" {error.read(300).decode(errors='replace')!r}"
-                raise FIMError(f"{redacted(self._url)} answered HTTP {error.code}{said}. {advice}") from None
-
-        content = retried(self._url, _RETRIES, send)
-        try:
-            choices = sorted(json.loads(content)["choices"], key=lambda choice: choice.get("index", 0))
-            if len(choices) == len(prompts) and all(isinstance(choice["text"], str) for choice in choices):
-                return choices
-        except (ValueError, KeyError, TypeError, AttributeError):
-            pass
-        raise FIMError(
-            f"{redacted(self._url)} did not answer with one choice for each of {len(prompts)} prompts: "
-            f"{content[:200]!r}. If it takes one prompt at a time, set --batch-size 1."
-        )
+def _stop_names(name: str) -> list[str]:
+    """A format's own tokens, the ends of a middle first."""
+    format = FORMATS[name]
+    ends = (format.end, format.eod or _USUAL_EOD.get(name), format.file_separator, format.pad)
+    return list(dict.fromkeys(filter(None, (*ends, *required_tokens(format)))))

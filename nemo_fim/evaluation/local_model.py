@@ -7,8 +7,9 @@ from typing import Any
 from nemo_fim.errors import FIMError, require
 from nemo_fim.evaluation.answers import Answer, Generation
 from nemo_fim.evaluation.tasks import Choice, Infill
-from nemo_fim.formats.prompt import Prompt, build_prompt
-from nemo_fim.formats.resolver import resolve
+from nemo_fim.formats.prompt import Prompt, make_prompt
+from nemo_fim.formats.resolver import resolve_for_model
+from nemo_fim.formats.settings import Settings
 
 
 class LocalModel:
@@ -20,9 +21,17 @@ class LocalModel:
         from nemo_fim.checkpoints.loading import open_model
 
         opened = open_model(name, generation.tokenizer)
-        self._tokenizer, self._load, self._format = opened.tokenizer, opened.load, generation.format or opened.format
+        self._tokenizer, self._load = opened.tokenizer, opened.load
+        self._stored_dtype = getattr(opened.config, "torch_dtype", None)
         self._context = getattr(opened.config, "max_position_embeddings", None) or 1 << 30
         self.identity: object = (name, opened.version, self._tokenizer.fingerprint, generation)
+
+    def describe(self, is_infilling: bool) -> dict[str, Any]:
+        return {"format": self._format[1]} if is_infilling else {}
+
+    @cached_property
+    def _format(self) -> tuple[Settings, str]:
+        return resolve_for_model(self._generation.format, self._tokenizer, self._generation.tasks_format)
 
     def complete(self, tasks: Sequence[Infill]) -> list[Answer]:
         prompts, shortened = zip(*map(self._prompt, tasks), strict=True)
@@ -69,13 +78,8 @@ class LocalModel:
     def _prompt(self, task: Infill) -> tuple[Prompt, bool]:
         """Too long a task loses the start of its prefix and the end of its suffix."""
         room, prefix, suffix = self._context - self._generation.max_new_tokens, task.prompt, task.suffix
-        block = resolve(self._format, self._tokenizer)
-        while (
-            len(
-                (prompt := build_prompt(self._tokenizer, prefix, suffix, fim=block, layout=self._generation.layout)).ids
-            )
-            > room
-        ):
+        settings, layout = self._format[0], self._generation.layout
+        while len((prompt := make_prompt(self._tokenizer, prefix, suffix, settings, layout)).ids) > room:
             if not prefix and not suffix:
                 raise FIMError(f"{self._name} has a context of {self._context} tokens. Lower --max-new-tokens.")
             if len(prefix) > len(suffix):
@@ -94,5 +98,9 @@ class LocalModel:
 
     @cached_property
     def _model(self) -> Any:
-        on_gpu = self._torch.cuda.is_available()
-        return self._load("auto" if on_gpu else self._torch.float32).to("cuda" if on_gpu else "cpu").eval()
+        from nemo_fim.checkpoints.adapters import device_dtype
+
+        torch, dtype = self._torch, device_dtype()
+        if dtype == torch.bfloat16 and self._stored_dtype == torch.float16:
+            dtype = torch.float16  # bf16 would round these weights
+        return self._load(dtype).to("cuda" if torch.cuda.is_available() else "cpu").eval()

@@ -46,13 +46,17 @@ def _score_one(task: Infill | Choice, answer: Answer, passed: Mapping[str, bool]
         per_character = [value / len(ending) for value, ending in zip(raw, task.endings, strict=True)]
         best, best_normalized = (values.index(max(values)) for values in (raw, per_character))
         return {"accuracy": best == task.label, "normalized_accuracy": best_normalized == task.label}
-    given, reference = answer["completion"].strip(), task.canonical_solution.strip()
+    given, reference = _comparable(answer["completion"]), _comparable(task.canonical_solution)
     return {
         "exact_match": given == reference,
         "edit_similarity": Levenshtein.normalized_similarity(given, reference),
         "stop_rate": bool(answer.get("stopped")),
         "pass_at_1": passed.get(program(task, answer["completion"]), False),
     }
+
+
+def _comparable(text: str) -> str:
+    return text.replace("\r\n", "\n").strip()
 
 
 def summarize(tasks: Sequence[Any], answers: Answers, scores: Scores) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """Builds the inference prompt that matches training."""
 
+import logging
 from array import array
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -10,8 +12,13 @@ from nemo_fim.formats.headers import File, encode_segments, file_segments, one_l
 from nemo_fim.formats.layout import lay_out
 from nemo_fim.formats.resolver import resolve
 from nemo_fim.formats.settings import Settings
-from nemo_fim.formats.vocabulary import Vocabulary, bind
+from nemo_fim.formats.vocabulary import Vocabulary, bind, fitting_formats
+from nemo_fim.tokenizer.adapter import Tokenizer
+from nemo_fim.tokenizer.end_tokens import base_eod, original_eos
+from nemo_fim.tokenizer.notes import noted
 from nemo_fim.tokenizer.wrappers import adapt
+
+logger = logging.getLogger(__name__)
 
 
 class Prompt(NamedTuple):
@@ -29,7 +36,7 @@ def build_prompt(
     prefix: str,
     suffix: str,
     *,
-    fim: Any = "starcoder",
+    fim: Any = None,
     layout: str | None = None,
     path: str | None = None,
     repository: str | None = None,
@@ -37,14 +44,34 @@ def build_prompt(
 ) -> Prompt:
     """The ids after which a model writes the middle, and the tokens that stop it.
 
-    `fim` is a format's name or the `fim:` block of the training run. `layout` is "psm" or "spm"; the default is PSM
-    where it was trained. `path` and `repository` go into the header, if the format has one. `files` maps the paths of
-    other files to their text.
+    `fim` is a format's name or the `fim:` block of the training run. The default is the format noted in a tokenizer
+    that nemo-fim saved, else StarCoder's if the vocabulary fits it, else the one that it fits. `layout` is "psm" or
+    "spm"; the default is PSM where it was trained. `path` and `repository` go into the header, if the format has one.
+    `files` maps the paths of other files to their text.
     """
-    settings = resolve(fim, _adapt(tokenizer))
+    adapted = _adapt(tokenizer)
+    if fim is None and not noted(adapted, "format") and _fits_starcoder(adapted):
+        fim = "starcoder"
+    settings = resolve(fim, adapted)
+    _warn_if_text_misleads(settings, tokenizer)
+    return make_prompt(tokenizer, prefix, suffix, settings, layout, path=path, repository=repository, files=files)
+
+
+def make_prompt(
+    tokenizer: Any,
+    prefix: str,
+    suffix: str,
+    settings: Settings,
+    layout: str | None = None,
+    *,
+    path: str | None = None,
+    repository: str | None = None,
+    files: Mapping[str, str] | None = None,
+) -> Prompt:
+    """`build_prompt` for a caller that has resolved the format, and that uses the ids."""
     vocabulary = _bind(settings, tokenizer)
     codec, format = vocabulary.codec, settings.format
-    layout = layout or ("psm" if format.psm and settings.spm_rate < 1 else "spm")
+    layout = layout or default_layout(settings)
     order = {"psm": format.psm, "spm": format.spm}.get(layout)
     if order is None:
         choices = [name for name in ("psm", "spm") if getattr(format, name)]
@@ -70,7 +97,7 @@ def build_prompt(
             )
 
         # Without a file separator, other files are earlier documents of the same window.
-        ids = [token for file in others for token in (*bos, *single_file(file), vocabulary.eod)] + bos
+        ids = [token for file in others for token in (*bos, *single_file(file), base_eod(codec.tokenizer))] + bos
         prefix_ids = single_file(File(path, prefix))
 
     parts = {"prefix": [array("q", prefix_ids)], "suffix": [array("q", codec.encode_unchecked(suffix))], "middle": []}
@@ -80,14 +107,39 @@ def build_prompt(
     return Prompt(ids, codec.tokenizer.detokenize(ids), stop_ids, [codec.tokenizer.detokenize([t]) for t in stop_ids])
 
 
+def default_layout(settings: Settings) -> str:
+    return "psm" if settings.format.psm and settings.spm_rate < 1 else "spm"
+
+
+def middle_ends(vocabulary: Vocabulary) -> list[int]:
+    """The tokens that can follow a trained middle, the usual one first. A chat model also ends one as its base did."""
+    tokenizer = vocabulary.codec.tokenizer
+    ends = (vocabulary.end, base_eod(tokenizer), vocabulary.separator, vocabulary.eod, original_eos(tokenizer))
+    return list(dict.fromkeys(token for token in ends if token is not None))
+
+
 def _stop_tokens(vocabulary: Vocabulary) -> list[int]:
-    """END first, then every other token that cannot be part of a middle."""
+    """The ends of a middle, then every other token that cannot be part of one."""
     structure = (vocabulary.pad, *vocabulary.sentinels.values(), *sorted(vocabulary.header_tokens))
-    # A chat model's tokenizer has another EOD, yet the model still ends a middle as its base did.
     usual_end = vocabulary.codec.tokenizer.token_id("<|endoftext|>")
-    separators = sorted(vocabulary.path_separators)
-    candidates = (vocabulary.end, vocabulary.eod, vocabulary.separator, usual_end, *separators, *structure)
+    candidates = (*middle_ends(vocabulary), usual_end, *sorted(vocabulary.path_separators), *structure)
     return list(dict.fromkeys(token for token in candidates if token is not None))
+
+
+def _fits_starcoder(tokenizer: Tokenizer) -> bool:
+    fitting = fitting_formats(tokenizer)
+    return "starcoder" in fitting and "mellum" not in fitting
+
+
+@lru_cache(maxsize=4)
+def _warn_if_text_misleads(settings: Settings, tokenizer: Any) -> None:
+    """Once for each tokenizer and format."""
+    adapted, prompt = _adapt(tokenizer), make_prompt(tokenizer, "a", "z", settings)
+    if adapted.tokenize(prompt.text) != prompt.ids:
+        logger.warning(
+            "With %s, a prompt's text does not encode back to the ids of training. Send prompt.ids, not prompt.text.",
+            adapted.name,
+        )
 
 
 _adapt = lru_cache(maxsize=4)(adapt)
@@ -95,4 +147,7 @@ _adapt = lru_cache(maxsize=4)(adapt)
 
 @lru_cache(maxsize=4)
 def _bind(settings: Settings, tokenizer: Any) -> Vocabulary:
-    return bind(settings, _adapt(tokenizer), tokenizer)
+    adapted = _adapt(tokenizer)
+    if adapted.token_id(settings.format.eod or "") == base_eod(adapted):  # a chat model's EOS may be another
+        settings = replace(settings, format=replace(settings.format, eod=None))
+    return bind(settings, adapted, tokenizer)

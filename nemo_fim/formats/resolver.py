@@ -12,10 +12,11 @@ A block that names no format skips the last two, and has StarCoder's sentinels.
 
 import logging
 from collections.abc import Mapping
+from dataclasses import asdict, replace
 from typing import Any
 
 from nemo_fim.errors import FIMError
-from nemo_fim.formats.presets import FILE_HEADER_TOKENS, FORMATS, required_tokens
+from nemo_fim.formats.presets import FILE_HEADER_TOKENS, FORMATS, Format, required_tokens
 from nemo_fim.formats.settings import Settings, parse_settings
 from nemo_fim.formats.vocabulary import fitting_formats
 from nemo_fim.tokenizer.adapter import Tokenizer, with_changes
@@ -28,10 +29,11 @@ logger = logging.getLogger(__name__)
 
 def resolve(fim: Any, tokenizer: Tokenizer, stored_format: str | None = None, **changes: Any) -> Settings:
     """The settings that `fim` stands for: a block, a format's name, or None. `changes` are further keys of a block."""
-    if fim is None and stored_format is None and isinstance(defined := noted(tokenizer, "format"), Mapping):
-        fim = {"format": defined, "extra_tokens": {"eod": tokenizer.detokenize([tokenizer.eod])}}
-    if fim is None:
-        if stored_format is None and not noted(tokenizer, "format") and not fitting_formats(tokenizer):
+    if fim is None and stored_format is None and (trained := noted(tokenizer, "format")):
+        fim = {"format": trained, "extra_tokens": {"eod": tokenizer.detokenize([tokenizer.eod])}}
+        fim |= {"spm_rate": 1} if noted(tokenizer, "layout") == "spm" else {}
+    elif fim is None:
+        if stored_format is None and not fitting_formats(tokenizer):
             raise FIMError(f"{tokenizer.name} has the sentinels of no known format, so it cannot fill in a middle.")
         fim = stored_format or default_format(tokenizer)
     block = complete_block(fim, stored_format, tokenizer.detokenize([tokenizer.eod]))
@@ -66,6 +68,33 @@ def default_format(tokenizer: Tokenizer) -> str:
         return "mellum"
     lacks_headers = None in map(tokenizer.token_id, FILE_HEADER_TOKENS)
     return min(fitting, key=lambda name: FORMATS[name].file_header and lacks_headers, default="starcoder")
+
+
+def name_of(tokenizer: Tokenizer) -> str:
+    """What a report calls the format that `resolve` takes from this tokenizer."""
+    return "custom" if isinstance(noted(tokenizer, "format"), Mapping) else default_format(tokenizer)
+
+
+def resolve_for_model(requested: str | None, tokenizer: Tokenizer, data_format: str | None) -> tuple[Settings, str]:
+    """The settings to prompt a model with, and their name. The data's format decides only among several that fit."""
+    if requested is None and not noted(tokenizer, "format") and data_format in fitting_formats(tokenizer):
+        try:
+            default_format(tokenizer)
+        except FIMError:
+            requested = data_format
+    return resolve(requested, tokenizer), requested or name_of(tokenizer)
+
+
+def with_trained_format(tokenizer: Tokenizer, settings: Settings, name: Any) -> Tokenizer:
+    """Notes how a run laid out its examples: a preset's name if one does the same, and `name` if that one does."""
+
+    def examples_of(format: Format) -> tuple[Any, ...]:
+        return (*required_tokens(replace(format, repository_token=None)), format.psm, format.spm, format.bos)
+
+    trained = replace(settings.format, file_separator=settings.split_sample, eod=None)
+    alike = [each for each, format in FORMATS.items() if examples_of(format) == examples_of(trained)]
+    format = name if name in alike else alike[0] if alike else asdict(trained)
+    return with_notes(tokenizer, format=format, layout="spm" if trained.psm and settings.spm_rate == 1 else None)
 
 
 def choose_format(

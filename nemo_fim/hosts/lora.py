@@ -12,11 +12,16 @@ import torch
 import transformers
 
 from nemo_fim import FIMError, FIMStream, InstructionDataset, PaddingCollator, load_tokenizer
-from nemo_fim.checkpoints.adapters import add_rows, load_base
+from nemo_fim.checkpoints.adapters import add_rows, device_dtype, load_base
 from nemo_fim.checkpoints.folders import ADAPTER_FILE
+from nemo_fim.corpus.manifest import read_manifest
 from nemo_fim.files.atomic import written_whole
-from nemo_fim.formats.resolver import default_format, resolve, with_format
-from nemo_fim.tokenizer.saving import save_tokenizer, with_special_tokens
+from nemo_fim.formats.presets import FORMATS, required_tokens
+from nemo_fim.formats.resolver import choose_format, default_format, resolve, with_format
+from nemo_fim.tokenizer.adapter import Tokenizer
+from nemo_fim.tokenizer.end_tokens import base_eod
+from nemo_fim.tokenizer.exporting import export_tokenizer
+from nemo_fim.tokenizer.saving import with_special_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -63,36 +68,9 @@ class SaveDataPosition(transformers.TrainerCallback):
 
 def fine_tune(given: Namespace) -> dict[str, Any]:
     """`given` has the flags of `nemo-fim lora`. Only the first rank gets a report."""
-    on_gpu = torch.cuda.is_available()
-    arguments = transformers.TrainingArguments(
-        str(given.out),
-        max_steps=given.steps,
-        per_device_train_batch_size=given.batch_size,
-        gradient_accumulation_steps=given.accumulate,
-        gradient_checkpointing=not given.no_gradient_checkpointing,
-        gradient_checkpointing_kwargs={"use_reentrant": False},
-        learning_rate=given.learning_rate,
-        lr_scheduler_type="cosine",
-        warmup_steps=given.steps // 20,
-        bf16=on_gpu and torch.cuda.is_bf16_supported(),
-        use_cpu=not on_gpu,
-        seed=given.seed,
-        save_steps=given.save_every,
-        save_total_limit=2,
-        logging_steps=10,
-        ignore_data_skip=True,  # the stream resumes by itself, without reading up to its position
-        ddp_find_unused_parameters=False,
-        label_names=["labels"],
-        report_to=[],
-    )
-    if arguments.n_gpu > 1:
-        raise FIMError(
-            f"There are {arguments.n_gpu} GPUs. Start with torchrun, or choose one with CUDA_VISIBLE_DEVICES."
-        )
-    original = load_tokenizer(given.tokenizer or given.model)
-    format = given.format or default_format(original)
-    tokenizer, added = with_format(original, format)
-    tokenizer, requested = with_special_tokens(tokenizer, given.add_token)
+    dtype = device_dtype()
+    arguments = _training_arguments(given, dtype)
+    tokenizer, format, added = _tokenizer(given)
     fim = resolve(format, tokenizer, rate=given.rate)
     reading = {"tokenizer": tokenizer, "sequence_length": given.sequence_length, **given.source_options}
     code = FIMStream(given.sources, fim=fim, seed=given.seed, epochs=None, **reading)
@@ -102,16 +80,18 @@ def fine_tune(given: Namespace) -> dict[str, Any]:
             given.instructions, tokenizer, max_len=given.sequence_length, fim=fim, **given.template_options
         )
     data = Mixture(code, rows, given.instruction_share, arguments)
-    checkpoint = _resume(data, given.out, given.steps)
+    checkpoint = _resume(data, given)
 
-    model = load_base(
-        given.model, torch.bfloat16 if arguments.bf16 else torch.float32, given.load_in_4bit, arguments.device
-    )
+    model = load_base(given.model, dtype, given.load_in_4bit, arguments.device)
     if given.sequence_length > getattr(model.config, "max_position_embeddings", given.sequence_length):
         raise FIMError(
             f"{given.model} has a context of {model.config.max_position_embeddings}. Lower --sequence-length."
         )
-    new_rows = add_rows(model, tokenizer.vocab_size, [tokenizer.token_id(name) or 0 for name in added + requested])
+    used = [*required_tokens(FORMATS[format]), *given.add_token]
+    added_ids, used_ids = ([tokenizer.token_id(name) or 0 for name in names] for names in (added, used))
+    if checkpoint and not any(set(ids) - set(added_ids) for ids in _trained_rows(checkpoint).values()):
+        used_ids = []  # it began under a release that left blank rows alone
+    new_rows = add_rows(model, tokenizer.vocab_size, added_ids, used_ids)
     torch.manual_seed(given.seed)
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
@@ -126,37 +106,113 @@ def fine_tune(given: Namespace) -> dict[str, Any]:
     held_out = _held_out(given, reading | {"fim": middles}) if data.rank == 0 else []
     before = _loss(model, held_out)
     collator, saver = PaddingCollator(tokenizer.eod), SaveDataPosition(data)
-    StreamTrainer(model, arguments, collator, data, callbacks=[saver]).train(checkpoint)
+    StreamTrainer(model, arguments, collator, data, callbacks=[saver]).train(checkpoint and str(checkpoint))
     if data.rank:
         return {}
-    save_tokenizer(tokenizer, given.out)
+    export_tokenizer(tokenizer, given.out)
     model.save_pretrained(given.out, save_embedding_layers=False)  # the new rows are part of the adapter
     return {
         "out": str(given.out),
         "steps": given.steps,
         "format": format,
-        "added_tokens": added + requested,
+        "added_tokens": added,
         "middle_loss_before": before,
         "middle_loss_after": _loss(model, held_out),
     }
 
 
-def _resume(data: Mixture, out: Path, steps: int) -> str | None:
+def _training_arguments(given: Namespace, dtype: torch.dtype) -> Any:
+    arguments = transformers.TrainingArguments(
+        str(given.out),
+        max_steps=given.steps,
+        per_device_train_batch_size=given.batch_size,
+        gradient_accumulation_steps=given.accumulate,
+        gradient_checkpointing=not given.no_gradient_checkpointing,
+        gradient_checkpointing_kwargs={"use_reentrant": False},
+        learning_rate=given.learning_rate,
+        lr_scheduler_type="cosine",
+        warmup_steps=given.steps // 20,
+        bf16=dtype == torch.bfloat16,
+        fp16=dtype == torch.float16,
+        use_cpu=not torch.cuda.is_available(),
+        seed=given.seed,
+        save_steps=given.save_every,
+        save_total_limit=2,
+        logging_steps=10,
+        ignore_data_skip=True,  # the stream resumes by itself, without reading up to its position
+        ddp_find_unused_parameters=False,
+        label_names=["labels"],
+        report_to=[],
+    )
+    if arguments.n_gpu > 1:
+        raise FIMError(
+            f"There are {arguments.n_gpu} GPUs. Start with torchrun, or choose one with CUDA_VISIBLE_DEVICES."
+        )
+    return arguments
+
+
+def _tokenizer(given: Namespace) -> tuple[Tokenizer, str, list[str]]:
+    """The tokenizer to train with, its format, and the tokens that it was given."""
+    original = load_tokenizer(given.tokenizer or given.model)
+    prepared = read_manifest(Path(given.sources[0]))
+    format = given.format or (prepared["settings"]["format"] if prepared else None)
+
+    def completed(tokenizer: Tokenizer, name: str) -> tuple[Tokenizer, str, list[str]]:
+        tokenizer, added = with_format(tokenizer, name)
+        tokenizer, requested = with_special_tokens(tokenizer, given.add_token)
+        return tokenizer, name, added + requested
+
+    if base_eod(original) != original.eod:
+        # A folder or a run from an earlier release ends its code with the chat model's EOS, and must go on so.
+        stored = [state["code"]["identity"]["tokenizer"] for state in _read_states(given.out, "checkpoint-*/")]
+        stored += [prepared["tokenizer"]["fingerprint"]] if prepared else []
+        unchanged = completed(original, format or default_format(original))
+        if unchanged[0].fingerprint.startswith(tuple(stored)):
+            return unchanged
+    return completed(*choose_format(original, format))
+
+
+def _resume(data: Mixture, given: Namespace) -> Path | None:
     """The latest whole checkpoint before the last step, with `data` set to its position."""
+    out, steps = given.out, given.steps
     saved = {int(path.name.removeprefix("checkpoint-")): path for path in out.glob("checkpoint-[0-9]*")}
     if (out / ADAPTER_FILE).exists() and max(saved, default=steps) >= steps:
         raise FIMError(f"{out} holds a finished adapter. Choose another --out, or raise --steps to go on.")
     if not saved and out.exists() and any(out.iterdir()):
         raise FIMError(f"{out} exists, and `nemo-fim lora` did not make it. Give --out a new or empty folder.")
     for step in sorted((step for step in saved if step < steps), reverse=True):
-        states = [json.loads(path.read_text()) for path in saved[step].glob("stream-*.json")]
+        states = _read_states(saved[step])
         if states and len(states) == states[0]["code"]["identity"]["world_size"]:
+            _refuse_changed_flags(saved[step], given)
             own = next((state for state in states if state["code"]["identity"]["rank"] == data.rank), states[0])
             data.code.load_state_dict(own["code"])
             data.served = own["served"]
             logger.info("Resuming from %s", saved[step])
-            return str(saved[step])
+            return saved[step]
     return None
+
+
+def _read_states(folder: Path, subfolders: str = "") -> list[dict[str, Any]]:
+    return [json.loads(path.read_text()) for path in folder.glob(f"{subfolders}stream-*.json")]
+
+
+def _refuse_changed_flags(checkpoint: Path, given: Namespace) -> None:
+    """The checkpoint's own rate would silently win, and its matrices fit no other rank."""
+    stored = {
+        "lora_rank": json.loads((checkpoint / ADAPTER_FILE).read_bytes())["r"],
+        "learning_rate": torch.load(checkpoint / "scheduler.pt", weights_only=True)["base_lrs"][0],
+    }
+    for key, value in stored.items():
+        if value != getattr(given, key):
+            flag = f"--{key.replace('_', '-')}"
+            raise FIMError(
+                f"{flag} is {getattr(given, key)}, but {checkpoint} was trained with {value}. "
+                f"Resume with {flag} {value}, or start again with another --out."
+            )
+
+
+def _trained_rows(checkpoint: Path) -> dict[str, list[int]]:
+    return json.loads((checkpoint / ADAPTER_FILE).read_bytes()).get("trainable_token_indices") or {}
 
 
 def _held_out(given: Namespace, options: dict[str, Any]) -> list[dict[str, torch.Tensor]]:

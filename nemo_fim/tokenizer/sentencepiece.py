@@ -36,6 +36,11 @@ class SentencePieceBackend:
     def token_id(self, name: str) -> int | None:
         return self._ids.get(name)
 
+    def scored_pieces(self) -> list[tuple[str, float]]:
+        """By id. BPE makes the piece with the highest score first."""
+        processor = self._processor
+        return [(processor.id_to_piece(token), processor.get_score(token)) for token in range(len(processor))]
+
     def encode(self, text: str) -> list[int]:
         # The library never reads a control symbol from text: such a token is reached by its name alone.
         token = self._ids.get(text)

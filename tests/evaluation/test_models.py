@@ -14,8 +14,8 @@ from nemo_fim.evaluation.held_out import cut_tasks
 from nemo_fim.files import network
 from nemo_fim.tokenizer.saving import save_tokenizer
 from tests.evaluation.conftest import infill_rows
-from tests.support.code import library_files
-from tests.support.preparing import prepare, write_files
+from tests.support.code import library_files, short_files
+from tests.support.preparing import call, prepare, write_files
 
 CHOICES = [
     {"ctx": "The cat", "endings": ["sat.", "sat down on the mat.", "x", "ran"], "label": "1"},
@@ -99,10 +99,19 @@ class Completions(BaseHTTPRequestHandler):
     def log_message(self, *arguments):
         pass
 
+    def do_GET(self):
+        self.send_response(200 if self.path == "/info" and self.server.is_tgi else 404)
+        self.end_headers()
+        self.wfile.write(b'{"max_client_batch_size": 4}')
+
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         status = self.server.statuses.pop(0) if self.server.statuses else 200
         prompts = [request["prompt"]] if isinstance(request["prompt"], str) else request["prompt"]
+        if self.server.is_tgi and (len(prompts) > 4 or len(request["stop"]) > 4 or not isinstance(prompts[0], str)):
+            status = 422
+        if self.server.known_keys and request.keys() - self.server.known_keys:
+            status = 400
         if status == 200:
             self.server.seen.append((self.path, self.headers.get("Authorization"), request))
         choices = [{"index": index, **self.choice(prompt, request)} for index, prompt in enumerate(prompts)]
@@ -115,6 +124,8 @@ class Completions(BaseHTTPRequestHandler):
             words = list(re.finditer(r" ?\S+", prompt + " more"))
             scores = [None] + [-1.0] * (len(words) - 1)
             return {"text": "", "logprobs": {"text_offset": [word.start() for word in words], "token_logprobs": scores}}
+        if self.server.is_tgi:  # it drops a special token from the text, and has a word of its own for the stop
+            return {"text": "x + 1", "finish_reason": "stop_sequence"}
         return {"text": "x + 1" + " + 1" * ("# 0" in prompt), "finish_reason": "length" if "# 0" in prompt else "stop"}
 
 
@@ -124,6 +135,7 @@ def endpoint(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "key-for-this-test")
     with HTTPServer(("127.0.0.1", 0), Completions) as server:
         server.statuses, server.seen, server.url = [], [], f"http://127.0.0.1:{server.server_port}/v1"
+        server.is_tgi, server.known_keys = False, None
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
         yield server
         server.shutdown()
@@ -155,6 +167,38 @@ def test_an_endpoint_takes_other_formats_and_ids(evaluate, rows_file, endpoint, 
     evaluate(tasks, "--model", endpoint.url, "--format=codestral", "--tokenizer", kit.path)
     text, ids = (request["prompt"][0] for *_, request in endpoint.seen)
     assert (text, kit.text(ids)) == ("[SUFFIX]\n[PREFIX]def f(x):  # 0\n    return ", f"<s>{text}")
+
+
+def test_an_endpoint_is_asked_in_the_format_of_the_tasks_folder(evaluate, endpoint, kit, tmp_path):
+    code = write_files(tmp_path / "code", {f"f{n}.py": text for n, text in enumerate(short_files(20))})
+    folder = prepare(tmp_path / "data", code, "--format=qwen", "--valid-path=f1*", tokenizer=kit.path).out
+    assert evaluate(folder, "--model", endpoint.url, "--limit=2")["format"] == "qwen"
+    assert endpoint.seen[0][2]["prompt"][0].startswith("<|fim_prefix|>")
+    assert evaluate(folder, "--model", endpoint.url, "--limit=2", "--tokenizer", kit.path)["format"] == "qwen"
+    _, output, _ = call("eval", "--tasks", folder, "--model", endpoint.url, "--limit=2", "--out", tmp_path / "text")
+    assert "Prompts were in the qwen format." in output
+
+
+def test_an_endpoint_gets_the_formats_own_stops_and_keeps_special_tokens(evaluate, rows_file, endpoint, kit):
+    tasks = rows_file("t.jsonl", infill_rows(2))
+    evaluate(tasks, "--model", endpoint.url, "--format=deepseek")
+    evaluate(tasks, "--model", endpoint.url, "--format=starcoder2", "--tokenizer", kit.path)
+    text, ids = (request for *_, request in endpoint.seen)
+    assert text["stop"] == ["<｜end▁of▁sentence｜>", "<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"]
+    assert (text["preserved_tokens"], text["skip_special_tokens"]) == (text["stop"], False)
+    assert ids["stop_token_ids"][:2] == [kit.tokenizer.eod, kit.id("<file_sep>")]
+
+
+def test_a_server_that_refuses_further_options_is_asked_without_them(evaluate, rows_file, endpoint):
+    endpoint.known_keys = {"model", "prompt", "temperature", "max_tokens", "stop"}
+    assert evaluate(rows_file("t.jsonl", infill_rows(4)), "--model", endpoint.url)["exact_match"] == 3 / 4
+
+
+def test_tgi_gets_text_in_batches_of_its_own_size(evaluate, rows_file, endpoint, kit):
+    endpoint.is_tgi, tasks = True, rows_file("t.jsonl", infill_rows(8))
+    report = evaluate(tasks, "--model", endpoint.url, "--format=starcoder2", "--tokenizer", kit.path)
+    assert (report["exact_match"], report["stop_rate"]) == (1, 1)
+    assert [len(request["prompt"]) for *_, request in endpoint.seen] == [4, 4]
 
 
 def test_hellaswag_at_an_endpoint(evaluate, rows_file, endpoint):

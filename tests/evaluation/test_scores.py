@@ -74,3 +74,9 @@ def test_bad_files_are_named(evaluate, rows_file, tasks, completions, message):
     assert message in evaluate(
         rows_file("t.jsonl", tasks), "--completions", rows_file("c.jsonl", completions), status=2
     )
+
+
+def test_line_endings_do_not_spoil_a_match_and_a_filename_tag_is_code(evaluate, rows_file):
+    tasks = [row | {"canonical_solution": "a\r\nb\r\n"} for row in infill_rows(2)]
+    completions = rows_file("c.jsonl", completion_rows(["a\nb\n", "a\nb<filename>"]))
+    assert evaluate(rows_file("t.jsonl", tasks), "--completions", completions)["exact_match"] == 1 / 2

@@ -1,9 +1,13 @@
+import json
+
 import pytest
 from omegaconf import OmegaConf
 
 from nemo_fim import FIMError, build_prompt, load_tokenizer
 from nemo_fim.formats.presets import FORMATS
 from nemo_fim.formats.resolver import default_format
+from nemo_fim.tokenizer.adapter import Tokenizer, backend_of
+from nemo_fim.tokenizer.huggingface import HuggingFaceBackend
 from nemo_fim.tokenizer.saving import save_tokenizer
 from tests.support.windows import make_transform, parts, whole
 
@@ -128,3 +132,16 @@ def test_a_vocabulary_without_starcoders_header_tokens_is_starcoder2s(tmp_path):
     assert default_format(load_tokenizer(tmp_path)) == "starcoder"
     file.write_text(file.read_text().replace("<gh_stars>", "<other>"))
     assert default_format(load_tokenizer(tmp_path)) == "starcoder2"
+
+
+def test_mellum_and_granite_fit_only_vocabularies_like_their_own():
+    def default_with(names):
+        spec = json.loads(backend_of(load_tokenizer("bytes")).serialized)
+        spec["added_tokens"] = [token for token in spec["added_tokens"] if token["content"] in (EOS, "<filename>")]
+        return default_format(Tokenizer(HuggingFaceBackend(json.dumps(spec)).with_special_tokens(names), "", 256, None))
+
+    barred, plain = ([f"<{bar}fim_{part}{bar}>" for part in ("prefix", "suffix", "middle")] for bar in ("|", ""))
+    assert default_with([*barred, "<|end_of_text|>"]) == "granite"
+    assert default_with([*barred, "<|file_separator|>"]) == "codegemma"
+    assert default_with(plain) == "starcoder"
+    assert default_with([*plain, *(f"<{number}>" for number in range(98_304 - 261))]) == "mellum"

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -10,11 +11,13 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
 from nemo_fim import FIMStream, load_tokenizer
+from nemo_fim.corpus.preparing import run
+from nemo_fim.corpus.preparing.options import PrepareOptions
 from nemo_fim.hosts import lora
-from nemo_fim.tokenizer.saving import save_tokenizer
+from nemo_fim.tokenizer.saving import save_tokenizer, with_special_tokens
 from nemo_fim.tokenizer.training import train_tokenizer
 from tests.support.code import short_files
-from tests.support.models import load_model, refused, report, save_model
+from tests.support.models import edit_json, load_model, refused, report, save_model
 from tests.support.preparing import json_lines, prepare, write_files
 from tests.support.training import environment, free_port
 
@@ -100,11 +103,50 @@ def test_a_run_with_instructions_resumes_to_the_same_adapter(inputs, tmp_path, m
     shutil.copytree(whole / "checkpoint-3", tmp_path / "resumed" / "checkpoint-3")
     (tmp_path / "resumed" / "checkpoint-4").mkdir()  # as a kill during a save leaves it
     assert "seed was 0 and is now 1" in refused(*command, "--seed=1", "--out", tmp_path / "resumed")
+    for flag, now, before in (("--learning-rate", 0.01, 0.02), ("--lora-rank", 8, 16)):
+        assert f"Resume with {flag} {before}" in refused(*command, flag, now, "--out", tmp_path / "resumed")
     report(*command, "--out", tmp_path / "resumed")
     assert seen[24:] == seen[12:24]
     torch.testing.assert_close(
         *(load_file(tmp_path / name / "adapter_model.safetensors") for name in ("whole", "resumed"))
     )
+
+
+@pytest.mark.parametrize("kind", ["bigcode", "deepseek"], ids=["tied", "untied"])
+def test_sentinels_whose_rows_are_blank_are_trained_and_the_format_travels(inputs, kit, tmp_path, kind):
+    base = load_model(save_model(tmp_path / "blank", kind, kit.path))
+    sentinels = [kit.id(f"<|fim_{part}|>") for part in ("prefix", "suffix", "middle")]
+    base.get_input_embeddings().weight.data[sentinels] = 0
+    base.save_pretrained(shutil.copytree(kit.path, tmp_path / "base"))
+    command = ("lora", inputs / "code", "--model", tmp_path / "base", *SMALL, "--valid-samples=0", "--format=granite")
+    report(*command, "--out", tmp_path / "adapter")
+    assert report("export", tmp_path / "adapter", "--out", tmp_path / "merged")["format"] == "granite"
+    lora.add_rows(base, 2048, [], sentinels)
+    start, trained = (model.get_input_embeddings().weight for model in (base, load_model(tmp_path / "merged")))
+    assert (trained - start).abs().amax(1).nonzero().flatten().tolist() == sorted(sentinels)
+    assert start[sentinels].abs().amax(1).min() > 0.01
+
+
+def test_a_chat_model_ends_code_as_its_base_did_unless_the_data_was_prepared_otherwise(inputs, tmp_path):
+    chat = with_special_tokens(load_tokenizer(inputs / "tokenizer"), ["<|im_end|>"])[0]
+    save_tokenizer(chat, model := tmp_path / "chat")
+    edit_json(model / "tokenizer_config.json", "nemo_fim", eos_token="<|im_end|>")
+    # As an earlier release prepared it, with the chat model's EOS.
+    run.prepare([str(inputs / "code")], [], load_tokenizer(model), tmp_path / "data", PrepareOptions(), run.Execution())
+    for source, end in ((inputs / "code", "<|endoftext|>"), (tmp_path / "data", "<|im_end|>")):
+        given = Namespace(tokenizer=None, model=model, sources=[source], format=None, add_token=[], out=tmp_path / "a")
+        assert lora._tokenizer(given)[0].eod == chat.token_id(end)
+
+
+@pytest.mark.parametrize(("major", "dtype"), [(7, torch.float16), (8, torch.bfloat16)], ids=["T4 or V100", "A100"])
+def test_bf16_is_chosen_only_where_the_gpu_has_it(monkeypatch, major, dtype):
+    """torch's own check runs, on a made-up device on which it finds that bf16 can be emulated."""
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    answers = {"is_available": True, "current_device": 0, "_check_bf16_tensor_supported": True}
+    for name, answer in (answers | {"get_device_properties": Namespace(major=major)}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    assert torch.cuda.is_bf16_supported()
+    assert lora.device_dtype() == dtype
 
 
 def test_two_processes_train_on_their_own_streams_undivided(inputs, tmp_path):

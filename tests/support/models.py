@@ -7,6 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.preparing import call
+from tests.support.published import published
 
 _ROTARY = {"intermediate_size": 48, "num_key_value_heads": 2, "rope_theta": 500.0}
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
@@ -63,3 +64,25 @@ def refused(*arguments):
     status, output, errors = call(*arguments)
     assert (status, output) == (2, ""), errors
     return errors
+
+
+def save_shrunk(folder, name, config_of=None, **changes):
+    """A published model's own tokenizer and config, with few and narrow layers of random weights."""
+    shutil.copytree(published(name), folder, copy_function=shutil.copyfile)
+    folder.chmod(0o755)
+    config = json.loads((published(config_of or name) / "config.json").read_text())
+    small = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    small |= {"n_embd": 64, "n_inner": 64, "n_layer": 1, "n_head": 2, "num_key_value_heads": 2}
+    config |= {key: value for key, value in small.items() if key in config} | {"torch_dtype": "float32"} | changes
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
+    model.save_pretrained(folder / "saved")
+    (folder / "saved" / "model.safetensors").replace(folder / "model.safetensors")
+    shutil.rmtree(folder / "saved")
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def edit_json(path, *removed, **changes):
+    values = {key: value for key, value in json.loads(path.read_text()).items() if key not in removed}
+    path.write_text(json.dumps(values | changes))

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
-DATASET = "org/code"
+DATASET, MODEL = "org/code", "org/model"
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 
 
@@ -31,6 +31,11 @@ class Handler(BaseHTTPRequestHandler):
         if found := re.fullmatch(rf"/datasets/{DATASET}/resolve/(\w+)/(.*)", path):
             commit = COMMITS.get(found[1], found[1])
             return self.answer_file(server.commits[commit].get(found[2]), fault, {"X-Repo-Commit": commit})
+        if found := re.fullmatch(rf"/{MODEL}/resolve/\w+/(.*)", path):
+            content = server.model_files.get(found[1])
+            if isinstance(content, int):
+                return self.answer(content)
+            return self.answer_file(content, fault, {"X-Repo-Commit": COMMITS["main"]})
         if path.endswith("/") and (names := [name for name in server.files if name.startswith(path)]):
             links = "".join(f'<a href="{name}">file</a>' for name in names)
             return self.answer(200, links.encode(), {"Content-Type": "text/html"})
@@ -81,6 +86,7 @@ def serve():
     """Set `files` or `commits`, and in `faults` a path's next answers: a status, "cut", or None for a good one."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.commits, server.faults, server.requests, server.token = {}, {}, {}, [], None
+        server.model_files = {}  # by name: the content, or the status that is always answered
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
         yield server
