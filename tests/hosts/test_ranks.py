@@ -63,7 +63,7 @@ def test_every_layout_trains_as_one_rank_does(kit, fine_tune, single, tmp_path, 
     assert len(run.losses()) == STEPS
     assert run.losses() == pytest.approx(single.losses(), abs=1e-5)
     assert run.output.count("nemo-fim: example: ") == 1
-    assert "A larger micro_batch_size evens this out" in run.output
+    assert "averages per micro-batch" in run.output
 
     if data == 1:  # NeMo's loss is the mean over the tokens that our mask keeps, on the last stage
         masks = np.array([[mask for *_, mask in row["samples"]] for row in run.rows("samples", ranks - 1)])

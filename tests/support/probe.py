@@ -19,8 +19,13 @@ class Probe(Callback):
         folder = Path(os.environ["PROBE_FOLDER"])
         get_batch, training_step, loss_func = Model.get_batch, Model.training_step, Model.loss_func
 
+        if os.environ.get("PROBE_OWN_FOLDERS"):
+            from nemo_fim.hosts.nemo import saving
+
+            saving.SECONDS_TO_SEE_A_FILE = 1
+
         def write(model, **row):
-            if model.training and torch.is_grad_enabled():
+            if "validated" in row or (model.training and torch.is_grad_enabled()):
                 row |= {
                     "step": model.trainer.global_step,
                     "dp": parallel_state.get_data_parallel_rank(),
@@ -35,6 +40,8 @@ class Probe(Callback):
                 model,
                 samples=list(zip(*(batch[key].tolist() for key in ("tokens", "labels", "loss_mask")), strict=True)),
             )
+            if model.trainer.validating:
+                write(model, validated=int(batch["loss_mask"].any(dim=1).sum()))
             return batch
 
         def recording_loss_func(model, loss_mask, count, token_losses):
@@ -43,13 +50,16 @@ class Probe(Callback):
 
         def recording_step(model, dataloader_iter):  # Lightning looks for this argument's name
             if model.trainer.global_step == 1 and os.environ.get("PROBE_KILL") == str(torch.distributed.get_rank()):
-                os.kill(os.getpid(), signal.SIGKILL)
+                os.kill(os.getpid(), getattr(signal, os.environ.get("PROBE_SIGNAL", "SIGKILL")))
             if model.trainer.global_step == 1 and os.environ.get("PROBE_HANG") == str(torch.distributed.get_rank()):
                 signal.pause()  # as a rank does that waits in NCCL for a dead one
             if model.trainer.global_step == 1:
                 time.sleep(float(os.environ.get("PROBE_SLEEP", 0)))
             loss = training_step(model, dataloader_iter)
-            write(model, loss=float(loss), gpu_peak=torch.cuda.is_available() and torch.cuda.max_memory_reserved())
+            gpu_peak = torch.cuda.is_available() and torch.cuda.max_memory_reserved()
+            write(model, loss=float(loss), rate=model._optimizer.param_groups[0]["lr"], gpu_peak=gpu_peak)
+            if os.environ.get("PROBE_GRADIENTS") and torch.distributed.get_rank() == 0:
+                torch.save(torch.cat([each.grad.flatten() for each in model.parameters()]), folder / "gradients.pt")
             if model.trainer.global_step == 1 and not torch.cuda.is_available():
                 write_memory(model)
             return loss

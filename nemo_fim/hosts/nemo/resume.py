@@ -50,13 +50,7 @@ def resumed_from(model: Any) -> Saved | None:
     """None for a new run, which `restore_from_ckpt` starts too."""
     if not (path := model.trainer.ckpt_path) or model.continue_training:
         return None
-    saved = read_checkpoint(str(path), inject_model_parallel_rank(str(path)))
-    if saved and not saved.has_optimizer:
-        raise FIMError(
-            f"{path} holds weights only, so the run cannot go on from it. To start a new run from these weights, "
-            "export and import them. To be able to resume, set checkpoint_callback_params.save_weights_only=false."
-        )
-    return saved
+    return read_checkpoint(str(path), inject_model_parallel_rank(str(path)))
 
 
 def _fit_to_checkpoint(config: DictConfig, trainer: Any, saved: Saved) -> None:

@@ -39,8 +39,6 @@ class Saved:
     history: History | None
     """None for a checkpoint of stock NeMo."""
 
-    has_optimizer: bool
-
 
 def sample_settings(model: Mapping[str, Any]) -> dict[str, Any]:
     """The keys of a `model` section from which a stage's samples can be read again."""
@@ -91,7 +89,7 @@ def read_checkpoint(path: str, file: str | None = None) -> Saved | None:
     if text := common.get("callbacks", {}).get(STATE_KEY):
         record = json.loads(text)
         samples, history = record["consumed_samples"], _history(record, model, path)
-    return Saved(path, Progress(steps, samples), model, history, "lr_schedulers" in common)
+    return Saved(path, Progress(steps, samples), model, history)
 
 
 def _history(record: Mapping[str, Any], model: Mapping[str, Any], path: str) -> History:

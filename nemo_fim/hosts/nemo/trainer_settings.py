@@ -18,6 +18,7 @@ _FIXED = {
     "trainer.overfit_batches": (0, _REPEATS),
     "trainer.check_val_every_n_epoch": (1, "a run is one Lightning epoch, so it would never validate or save"),
     "trainer.use_distributed_sampler": (False, "NeMo's own sampler shares the samples among the ranks"),
+    "exp_manager.checkpoint_callback_params.save_weights_only": (False, "NeMo 2.4 fails at its first save with it"),
     "model.rampup_batch_size": (
         None,
         "NeMo 2.4 fails in its first step with it. Start a new stage with a larger batch",
