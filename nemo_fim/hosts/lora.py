@@ -13,11 +13,13 @@ import transformers
 
 from nemo_fim import FIMError, FIMStream, InstructionDataset, PaddingCollator, load_tokenizer
 from nemo_fim.checkpoints.adapters import add_rows, device_dtype, load_base
-from nemo_fim.checkpoints.folders import ADAPTER_FILE
 from nemo_fim.corpus.manifest import read_manifest
 from nemo_fim.files.atomic import written_whole
 from nemo_fim.formats.presets import FORMATS, required_tokens
 from nemo_fim.formats.resolver import choose_format, default_format, resolve, with_format
+from nemo_fim.formats.vocabulary import Vocabulary, bind
+from nemo_fim.hosts.example import report_example
+from nemo_fim.hosts.lora_resuming import latest_checkpoint, read_positions, trained_rows
 from nemo_fim.tokenizer.adapter import Tokenizer
 from nemo_fim.tokenizer.end_tokens import base_eod
 from nemo_fim.tokenizer.exporting import export_tokenizer
@@ -32,13 +34,23 @@ class Mixture(torch.utils.data.IterableDataset):
     def __init__(self, code: FIMStream, rows: InstructionDataset | None, share: float, arguments: Any) -> None:
         self.code, self.rows, self.share, self.served = code, rows, share if rows else 0, 0
         self.rank, self.ranks, self.seed = arguments.process_index, arguments.world_size, arguments.seed
+        self.show_example_with: Vocabulary | None = None
+        """If set, the next example is decoded into the log."""
+
+    def go_to(self, positions: list[dict[str, Any]]) -> None:
+        own = next((each for each in positions if each["code"]["identity"]["rank"] == self.rank), positions[0])
+        self.code.load_state_dict(own["code"])
+        self.served = own["served"]
 
     def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
         code, orders = iter(self.code), {}
         while True:
             rows_before, self.served = int(self.served * self.share), self.served + 1
             if self.rows is None or int(self.served * self.share) == rows_before:
-                yield next(code)
+                sample = next(code)
+                if self.show_example_with and report_example([sample["input_ids"]], self.show_example_with, logger):
+                    self.show_example_with = None
+                yield sample
                 continue
             epoch, at = divmod(rows_before * self.ranks + self.rank, len(self.rows))
             if epoch not in orders:
@@ -70,7 +82,8 @@ def fine_tune(given: Namespace) -> dict[str, Any]:
     """`given` has the flags of `nemo-fim lora`. Only the first rank gets a report."""
     dtype = device_dtype()
     arguments = _training_arguments(given, dtype)
-    tokenizer, format, added = _tokenizer(given)
+    checkpoint = latest_checkpoint(given)
+    tokenizer, format, added = _tokenizer(given, checkpoint)
     fim = resolve(format, tokenizer, rate=given.rate)
     reading = {"tokenizer": tokenizer, "sequence_length": given.sequence_length, **given.source_options}
     code = FIMStream(given.sources, fim=fim, seed=given.seed, epochs=None, **reading)
@@ -80,7 +93,11 @@ def fine_tune(given: Namespace) -> dict[str, Any]:
             given.instructions, tokenizer, max_len=given.sequence_length, fim=fim, **given.template_options
         )
     data = Mixture(code, rows, given.instruction_share, arguments)
-    checkpoint = _resume(data, given)
+    if checkpoint:
+        data.go_to(read_positions(checkpoint))
+        logger.info("Resuming from %s", checkpoint)
+    if data.rank == 0:
+        data.show_example_with = bind(fim, tokenizer)
 
     model = load_base(given.model, dtype, given.load_in_4bit, arguments.device)
     if given.sequence_length > getattr(model.config, "max_position_embeddings", given.sequence_length):
@@ -89,8 +106,8 @@ def fine_tune(given: Namespace) -> dict[str, Any]:
         )
     used = [*required_tokens(FORMATS[format]), *given.add_token]
     added_ids, used_ids = ([tokenizer.token_id(name) or 0 for name in names] for names in (added, used))
-    if checkpoint and not any(set(ids) - set(added_ids) for ids in _trained_rows(checkpoint).values()):
-        used_ids = []  # it began under a release that left blank rows alone
+    if checkpoint:  # a run from an earlier release left blank rows alone, and must go on so
+        used_ids = [token for token in used_ids if token in trained_rows(checkpoint)]
     new_rows = add_rows(model, tokenizer.vocab_size, added_ids, used_ids)
     torch.manual_seed(given.seed)
     config = peft.LoraConfig(
@@ -151,7 +168,7 @@ def _training_arguments(given: Namespace, dtype: torch.dtype) -> Any:
     return arguments
 
 
-def _tokenizer(given: Namespace) -> tuple[Tokenizer, str, list[str]]:
+def _tokenizer(given: Namespace, checkpoint: Path | None) -> tuple[Tokenizer, str, list[str]]:
     """The tokenizer to train with, its format, and the tokens that it was given."""
     original = load_tokenizer(given.tokenizer or given.model)
     prepared = read_manifest(Path(given.sources[0]))
@@ -164,55 +181,12 @@ def _tokenizer(given: Namespace) -> tuple[Tokenizer, str, list[str]]:
 
     if base_eod(original) != original.eod:
         # A folder or a run from an earlier release ends its code with the chat model's EOS, and must go on so.
-        stored = [state["code"]["identity"]["tokenizer"] for state in _read_states(given.out, "checkpoint-*/")]
+        stored = [read_positions(checkpoint)[0]["code"]["identity"]["tokenizer"]] if checkpoint else []
         stored += [prepared["tokenizer"]["fingerprint"]] if prepared else []
         unchanged = completed(original, format or default_format(original))
         if unchanged[0].fingerprint.startswith(tuple(stored)):
             return unchanged
     return completed(*choose_format(original, format))
-
-
-def _resume(data: Mixture, given: Namespace) -> Path | None:
-    """The latest whole checkpoint before the last step, with `data` set to its position."""
-    out, steps = given.out, given.steps
-    saved = {int(path.name.removeprefix("checkpoint-")): path for path in out.glob("checkpoint-[0-9]*")}
-    if (out / ADAPTER_FILE).exists() and max(saved, default=steps) >= steps:
-        raise FIMError(f"{out} holds a finished adapter. Choose another --out, or raise --steps to go on.")
-    if not saved and out.exists() and any(out.iterdir()):
-        raise FIMError(f"{out} exists, and `nemo-fim lora` did not make it. Give --out a new or empty folder.")
-    for step in sorted((step for step in saved if step < steps), reverse=True):
-        states = _read_states(saved[step])
-        if states and len(states) == states[0]["code"]["identity"]["world_size"]:
-            _refuse_changed_flags(saved[step], given)
-            own = next((state for state in states if state["code"]["identity"]["rank"] == data.rank), states[0])
-            data.code.load_state_dict(own["code"])
-            data.served = own["served"]
-            logger.info("Resuming from %s", saved[step])
-            return saved[step]
-    return None
-
-
-def _read_states(folder: Path, subfolders: str = "") -> list[dict[str, Any]]:
-    return [json.loads(path.read_text()) for path in folder.glob(f"{subfolders}stream-*.json")]
-
-
-def _refuse_changed_flags(checkpoint: Path, given: Namespace) -> None:
-    """The checkpoint's own rate would silently win, and its matrices fit no other rank."""
-    stored = {
-        "lora_rank": json.loads((checkpoint / ADAPTER_FILE).read_bytes())["r"],
-        "learning_rate": torch.load(checkpoint / "scheduler.pt", weights_only=True)["base_lrs"][0],
-    }
-    for key, value in stored.items():
-        if value != getattr(given, key):
-            flag = f"--{key.replace('_', '-')}"
-            raise FIMError(
-                f"{flag} is {getattr(given, key)}, but {checkpoint} was trained with {value}. "
-                f"Resume with {flag} {value}, or start again with another --out."
-            )
-
-
-def _trained_rows(checkpoint: Path) -> dict[str, list[int]]:
-    return json.loads((checkpoint / ADAPTER_FILE).read_bytes()).get("trainable_token_indices") or {}
 
 
 def _held_out(given: Namespace, options: dict[str, Any]) -> list[dict[str, torch.Tensor]]:

@@ -7,12 +7,11 @@ import torch
 from nemo.collections.nlp.parts.megatron_trainer_builder import MegatronTrainerBuilder
 
 from nemo_fim.hosts.cpu import nemo as standins
-from nemo_fim.hosts.nemo import multipliers, patches, train
-from nemo_fim.hosts.nemo.samples import compose_job
+from nemo_fim.hosts.nemo import patches, train
+from nemo_fim.hosts.nemo.composing import compose_job
 
 if __name__ == "__main__":
     patches.mend_trainer()
-    multipliers.install(patches.Model)
     standins.install()
     for folder in map(Path, sys.argv[1:]):
         overrides = ["+platform=cpu", "trainer.max_steps=1", "model.data.data_prefix=[unused]"]

@@ -18,7 +18,7 @@ from nemo_fim.tokenizer.saving import save_tokenizer, with_special_tokens
 from nemo_fim.tokenizer.training import train_tokenizer
 from tests.support.code import short_files
 from tests.support.models import edit_json, load_model, refused, report, save_model
-from tests.support.preparing import json_lines, prepare, write_files
+from tests.support.preparing import call, json_lines, prepare, write_files
 from tests.support.training import environment, free_port
 
 pytestmark = pytest.mark.slow
@@ -119,7 +119,8 @@ def test_sentinels_whose_rows_are_blank_are_trained_and_the_format_travels(input
     base.get_input_embeddings().weight.data[sentinels] = 0
     base.save_pretrained(shutil.copytree(kit.path, tmp_path / "base"))
     command = ("lora", inputs / "code", "--model", tmp_path / "base", *SMALL, "--valid-samples=0", "--format=granite")
-    report(*command, "--out", tmp_path / "adapter")
+    status, _, errors = call(*command, "--rate=1", "--out", tmp_path / "adapter")
+    assert (status, errors.count('nemo-fim: example: "<|fim_prefix|>')) == (0, 1)
     assert report("export", tmp_path / "adapter", "--out", tmp_path / "merged")["format"] == "granite"
     lora.add_rows(base, 2048, [], sentinels)
     start, trained = (model.get_input_embeddings().weight for model in (base, load_model(tmp_path / "merged")))
@@ -134,8 +135,8 @@ def test_a_chat_model_ends_code_as_its_base_did_unless_the_data_was_prepared_oth
     # As an earlier release prepared it, with the chat model's EOS.
     run.prepare([str(inputs / "code")], [], load_tokenizer(model), tmp_path / "data", PrepareOptions(), run.Execution())
     for source, end in ((inputs / "code", "<|endoftext|>"), (tmp_path / "data", "<|im_end|>")):
-        given = Namespace(tokenizer=None, model=model, sources=[source], format=None, add_token=[], out=tmp_path / "a")
-        assert lora._tokenizer(given)[0].eod == chat.token_id(end)
+        given = Namespace(tokenizer=None, model=model, sources=[source], format=None, add_token=[])
+        assert lora._tokenizer(given, None)[0].eod == chat.token_id(end)
 
 
 @pytest.mark.parametrize(("major", "dtype"), [(7, torch.float16), (8, torch.bfloat16)], ids=["T4 or V100", "A100"])

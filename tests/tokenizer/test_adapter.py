@@ -54,7 +54,7 @@ def test_a_wrapper_gives_the_samples_of_load_tokenizer(kits, kind, wrap, tmp_pat
     kit = kits(kind)
     host, prefix = wrap(kit.path), write_corpus(tmp_path / "code", map(kit.document, short_files()[:30]))
     dataset = build(prefix, host, {"rate": 1})[0]
-    assert dataset._transform.vocabulary.codec.can_splice
+    assert dataset.source.transform.vocabulary.codec.can_splice
     assert adapt(host).fingerprint == kit.tokenizer.fingerprint
     assert all_tokens(pickle.loads(pickle.dumps(dataset))) == all_tokens(build(prefix, kit.tokenizer, {"rate": 1})[0])
 
@@ -71,7 +71,9 @@ def test_a_tokenizer_with_no_library_inside_works_on_the_slow_path(tmp_path):
     text = "name = '日本語'\nprint(name)\n"
     prefix = write_corpus(tmp_path / "code", [[*host.text_to_ids(text), 0]] * 50)
     dataset = build(prefix, host, {"rate": 1})[0]
-    whole = [(sample, each) for sample in map(dataset._sample, range(len(dataset))) for each in sample.examples[1:-1]]
+    whole = [
+        (sample, each) for sample in map(dataset.source.sample, range(len(dataset))) for each in sample.examples[1:-1]
+    ]
     assert len(whole) > 10
     for sample, example in whole:
         assert (
