@@ -28,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(given: argparse.Namespace) -> dict[str, Any]:
     require("hydra", "nemo", "plan")
+    from nemo_fim.hosts.nemo.composing import compose_job
     from nemo_fim.hosts.nemo.plan import plan_job
-    from nemo_fim.hosts.nemo.samples import compose_job
 
     overrides = [path_override("+data", Path(item)) if Path(item).is_dir() else item for item in given.overrides]
     overrides += [path_override("+data", given.data)] if given.data else []

@@ -1,13 +1,15 @@
 import json
+import os
 import subprocess
 import sys
 
 import pytest
+from hydra import compose, initialize_config_dir
 
 from nemo_fim.hosts.nemo.job import completed, fim_settings
 from nemo_fim.hosts.nemo.layout import check_layout
 from tests.hosts.test_preflight import composed
-from tests.support.training import environment
+from tests.support.training import ROOT, environment
 
 PARAMETERS = {
     "starcoder_1b": 1_137_207_296,
@@ -56,3 +58,17 @@ def test_a_recipe_is_complete_and_has_a_valid_layout(name, nodes):
     )
     settings = fim_settings(config.model)
     assert (settings.rate, settings.split_sample) == (0.5, "<file_sep>" if name.startswith("starcoder2") else None)
+
+
+def test_the_sbatch_files_overrides_suit_a_yaml_that_lacks_their_keys(tmp_path):
+    """As NeMo's own does. The stand-in for srun prints its arguments."""
+    (tmp_path / "job.yaml").write_text("trainer: {devices: 1, num_nodes: 1}\nexp_manager: {}\n")
+    (tmp_path / "srun").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / "srun").chmod(0o755)
+    variables = {"CONTAINER": "nemo.sqsh", "DATA": str(tmp_path), "RESULTS": str(tmp_path)}
+    variables |= {"SLURM_JOB_NUM_NODES": "4", "SLURM_NTASKS_PER_NODE": "8", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    arguments = subprocess.check_output(["bash", ROOT / "scripts" / "train.sbatch"], env=variables, text=True)
+    with initialize_config_dir(str(tmp_path), version_base="1.3"):
+        config = compose("job", arguments.partition("starcoder_15b\n")[2].splitlines())
+    assert config.trainer == {"devices": 8, "num_nodes": 4, "enable_progress_bar": False}
+    assert config.exp_manager == {"explicit_log_dir": str(tmp_path), "max_time_per_run": "00:03:30:00"}

@@ -6,7 +6,7 @@ import sys
 import pytest
 from omegaconf import OmegaConf
 
-from nemo_fim.hosts.nemo.samples import compose_job
+from nemo_fim.hosts.nemo.composing import compose_job
 from nemo_fim.planning.estimates import Estimator, Layout
 from nemo_fim.planning.hardware import GPUS, cgroup_limits, node_memory
 from tests.hosts.test_recipes import PARAMETERS

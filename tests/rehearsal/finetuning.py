@@ -1,14 +1,18 @@
 """Import, fine-tuning and export of every architecture, held to transformers."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.rehearsal.jobs import rehearse
+from tests.rehearsal.jobs import facts, rehearse
 from tests.rehearsal.reference import assert_losses_match
 from tests.support.models import KINDS, report, save_model
-from tests.support.training import NO_SAVING
+from tests.support.training import NO_SAVING, ROOT
 
+_FIRST_RELEASE = "202471d"
 _WINDOW = 16
 _SHORT = (
     "model.encoder_seq_length=96",
@@ -61,14 +65,25 @@ def test_a_model_is_imported_fine_tuned_and_exported(published, finetune, tmp_pa
     assert_losses_match(run, 3, tmp_path / "third")
 
 
-@pytest.mark.parametrize("kind", ["starcoder2", "qwen2"])
-def test_tp_2_with_sequence_parallelism_learns_as_one_rank_does(published, finetune, tmp_path, kind):
-    """Both ranks hold the norms and an export takes one's, so it also shows whether they have drifted apart."""
-    folder = imported(published(kind))
-    split = finetune(folder, "model.tensor_model_parallel_size=2", "model.sequence_parallel=true", ranks=2)
-    assert split.losses() == pytest.approx(finetune(folder, NO_SAVING).losses(), abs=0.02)
-    report("export", split.checkpoint("*step=3-*"), "--out", tmp_path / "third")
-    assert_losses_match(split, 3, tmp_path / "third")
+@pytest.mark.parametrize(("kind", "sequence_parallel"), [("starcoder2", True), ("qwen3", False), ("granite", True)])
+def test_tp_2_learns_as_one_rank_does(published, finetune, kind, sequence_parallel):
+    folder, changes = imported(published(kind)), (NO_SAVING, f"model.sequence_parallel={sequence_parallel}")
+    split = finetune(folder, *changes, "model.tensor_model_parallel_size=2", ranks=2)
+    assert split.losses() == pytest.approx(finetune(folder, *changes).losses(), abs=0.02)
+    assert facts(split, 0)["norms"] == facts(split, 1)["norms"]  # each rank holds all of them
+
+
+def test_a_folder_that_the_first_release_imported_still_trains(published, finetune, tmp_path):
+    source, release = published("starcoder2"), tmp_path / "release"
+    release.mkdir()
+    archive = subprocess.check_output(["git", "archive", _FIRST_RELEASE, "nemo_fim"], cwd=ROOT)
+    subprocess.run(["tar", "x"], input=archive, cwd=release, check=True)
+    command = [sys.executable, "-m", "nemo_fim", "import", source, "--out", tmp_path / "old", "--format=starcoder"]
+    subprocess.run(command, cwd=release, check=True)  # `-m` looks in the current folder first
+    run = finetune(tmp_path / "old")
+    assert facts(run)["optimizer"] == "McoreDistributedOptimizer"
+    assert_losses_match(run, 0, source)
+    assert run.losses()[3] < run.losses()[0]
 
 
 def test_a_wrong_weight_name_is_caught(published, finetune):

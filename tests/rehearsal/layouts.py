@@ -2,9 +2,9 @@
 
 import pytest
 
+from nemo_fim.hosts.nemo.composing import compose_job
 from nemo_fim.hosts.nemo.plan import plan_job
 from nemo_fim.hosts.nemo.preflight import check_job
-from nemo_fim.hosts.nemo.samples import compose_job
 from nemo_fim.planning.hardware import GPUS
 from tests.hosts.test_recipes import PARAMETERS
 from tests.rehearsal.jobs import call_on_pretend_gpu

@@ -35,13 +35,16 @@ def record(folder):
 
     @around(MegatronGPTModel, "on_train_batch_end")
     def note_the_setup(original, model, *arguments):
-        attention = model.get_model_module_list()[0].decoder.layers[0].self_attention
+        decoder = model.get_model_module_list()[0].decoder
+        attention = decoder.layers[0].self_attention
         note(
             layer=type(attention.linear_qkv).__name__,
             dtype=str(attention.linear_qkv.weight.dtype),
             sequence_parallel=attention.linear_qkv.sequence_parallel,
             window=getattr(attention.core_attention, "window_size", None),
+            norms={name: each.tolist() for name, each in decoder.named_parameters() if "norm" in name},
             optimizer=type(model._optimizer).__name__,
+            rates=[group["lr"] for group in model._optimizer.param_groups],
             metrics=list(model.trainer.callback_metrics),
         )
         if os.environ.get("SIGTERM_AFTER_STEPS") == str(model.trainer.global_step):

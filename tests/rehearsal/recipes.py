@@ -57,6 +57,11 @@ def exported(checkpoint, folder):
     return folder
 
 
+def assert_same_weights(scratch, checkpoint, other):
+    models = (load_model(exported(checkpoint, scratch / "one")), load_model(exported(other, scratch / "other")))
+    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
+
+
 def copy_of_step_3(run, folder):
     return shutil.copytree(run.checkpoint("*step=3-*"), folder / "third")
 
@@ -102,22 +107,30 @@ def test_a_job_that_sigterm_stops_saves_and_resumes_as_if_unbroken(job, unbroken
     assert len(resumed.rows("loss")) == STEPS
     assert [resumed.batches(rank) for rank in (0, 1)] == [unbroken.batches(rank) for rank in (0, 1)]
     assert resumed.losses() == unbroken.losses()
+    assert_same_weights(tmp_path, resumed.checkpoint("*-last"), unbroken.checkpoint("*-last"))
 
 
 def test_a_nemo_file_that_no_validation_precedes_has_the_last_weights(job, tmp_path):
     saving = "exp_manager.checkpoint_callback_params.save_nemo_on_train_end=true"
     job = (*job, saving, "trainer.max_steps=3", "trainer.val_check_interval=2")
-    models = []
-    for overlap in ("true", "false"):
-        run = rehearse(tmp_path / overlap, *job, f"model.optim.overlap_param_sync={overlap}", ranks=2).succeeded()
-        models.append(load_model(exported(run.checkpoint("*.nemo"), run.folder / "exported")).state_dict())
-    torch.testing.assert_close(*models, rtol=0, atol=0)
+    overlapped = rehearse(tmp_path / "overlapped", *job, ranks=2).succeeded()
+    plain = rehearse(tmp_path / "plain", *job, "model.optim.overlap_param_sync=false", ranks=2).succeeded()
+    assert_same_weights(tmp_path, overlapped.checkpoint("*.nemo"), plain.checkpoint("*.nemo"))
 
 
 def test_a_checkpoint_of_dp_2_resumes_at_tp_2(job, unbroken, tmp_path):
     resuming = (f"model.resume_from_checkpoint={copy_of_step_3(unbroken, tmp_path)}", NO_SAVING)
     run = rehearse(tmp_path / "job", *job, *resuming, "model.tensor_model_parallel_size=2", ranks=2).succeeded()
     assert run.losses() == pytest.approx(losses_from_step_3(unbroken), abs=0.01)
+
+
+def test_a_finished_run_goes_on_with_a_new_length_and_rate(job, unbroken, tmp_path):
+    resuming = f"model.resume_from_checkpoint={shutil.copytree(unbroken.checkpoint('*-last'), tmp_path / 'last')}"
+    longer = ("trainer.max_steps=8", "model.optim.lr=2e-2", "model.data.loss_average=global_batch")
+    run = rehearse(tmp_path / "job", *job, resuming, *longer, ranks=2).succeeded()
+    assert list(run.losses()) == [6, 7]
+    assert facts(run)["rates"] == pytest.approx([2e-3, 2e-3])  # the new schedule's end
+    assert "step=8" in run.checkpoint("*-last").name
 
 
 def test_a_resume_is_exact_though_the_first_rank_holds_no_bias_or_norm(job, tmp_path):

@@ -65,10 +65,12 @@ def cautions(model: DictConfig, steps: int, has_rows: bool) -> Iterator[str]:
         yield "Context parallelism has not been tried with nemo-fim."
     if (warmup := OmegaConf.select(model, "optim.sched.warmup_steps") or 0) > steps:
         yield f"The job ends after {steps:,} steps, within model.optim.sched.warmup_steps ({warmup:,}). Lower that."
-    if has_rows or any(each.loss == "middle" for each in settings.with_members()):
+    has_untrained_tokens = has_rows or any(each.loss == "middle" for each in settings.with_members())
+    if has_untrained_tokens and data.get("loss_average") != "global_batch":
         yield (
             "With loss: middle or instructions, samples differ in trained tokens, and NeMo averages per micro-batch: "
-            "one with ten trained tokens weighs as much as a full one. A larger micro_batch_size evens this out."
+            "one with ten trained tokens weighs as much as a full one. "
+            "Set model.data.loss_average=global_batch to weigh every token alike."
         )
 
 
@@ -89,8 +91,8 @@ def check_data(data: DictConfig) -> None:
             "or model.data.data_prefix=[PREFIX] for PREFIX.bin and PREFIX.idx."
         )
     if isinstance(blends, DictConfig):
-        if not (blends.get("train") and blends.get("validation")):
-            raise FIMError(f"model.data.data_prefix needs the keys train and validation. It has {list(blends)}.")
+        if not blends.get("train"):
+            raise FIMError(f"model.data.data_prefix needs the key train. It has {list(blends)}.")
         blends = [blend for blend in blends.values() if blend]
     else:
         blends = [blends]
