@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from nemo_fim.corpus.cleaning.filters import OPTIONAL_REASONS
-from nemo_fim.corpus.sources.records import LARGEST_FILE, SourceOptions
+from nemo_fim.corpus.instructions.templates import NAMED_TEMPLATES
+from nemo_fim.corpus.sources.records import LARGEST_FILE, READINGS, SourceOptions
 from nemo_fim.errors import FIMError
 from nemo_fim.files.decoding import decode
 
@@ -46,6 +47,12 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"default: {SourceOptions.max_file_bytes}",
     )
+    add("--languages", action="append", metavar="NAMES", help="take only these, such as python,rust")
+    add("--read-as", choices=READINGS, help="whether a source is source files or rows; default: what it seems to be")
+    add(
+        "--encoding", action="append", metavar="[PATTERN=]NAME", help="of files with no byte-order mark; default: UTF-8"
+    )
+    add("--field", action="append", metavar="OURS=YOURS", help="read a row's field under a name that we know")
     add("--text-field", metavar="NAME", help="default: content, text or code")
     add(
         "--limit", type=within(int, 1), metavar="N", help="read only the first N files or rows of each source and split"
@@ -59,25 +66,28 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
 
 def source_options(given: argparse.Namespace) -> dict[str, Any]:
     """Those that the user set."""
-    return {
-        each.name: value for each in fields(SourceOptions) if (value := getattr(given, each.name, None)) is not None
-    }
+    return {each.name: value for each in fields(SourceOptions) if (value := getattr(given, each.name)) is not None}
 
 
 def add_template_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("instruction rows").add_argument
-    add("--template", help="deepseek (the default), chat, or text or a file with {instruction} and {output}")
+    add(
+        "--template",
+        help="deepseek (the default), deepseek-finetune, chat, or text or a file with {instruction} and {output}",
+    )
     add("--system", metavar="TEXT", help="the system text; default: the chat template's")
     add("--long-rows", choices=("skip", "truncate"), default="skip", help="default: %(default)s")
 
 
 def template_options(given: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of InstructionDataset."""
     template = given.template or "deepseek"
-    if template not in ("deepseek", "chat") and os.path.isfile(template):
+    if template not in NAMED_TEMPLATES and os.path.isfile(template):
         decoded = decode(Path(template).read_bytes())
         if decoded is None:
             raise FIMError(f"--template: {template} is not UTF-8. Save it as UTF-8.")
         # An editor's line endings and closing white space are no part of the template.
         template = re.sub(r"\r\n?", "\n", decoded[0])
         template = template.rstrip() if "{output}" in template else template
-    return {"template": template, "system": given.system, "long_rows": given.long_rows}
+    reading = {key: value for key in ("field", "encoding", "keep") if (value := getattr(given, key))}
+    return {"template": template, "system": given.system, "long_rows": given.long_rows, **reading}

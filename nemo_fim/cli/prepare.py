@@ -1,6 +1,7 @@
-"""Turn code into a training corpus."""
+"""Turn code or instruction rows into a training corpus."""
 
 import argparse
+import logging
 import os
 import re
 from pathlib import Path
@@ -18,10 +19,19 @@ from nemo_fim.cli.arguments import (
 from nemo_fim.cli.train import finetune_line, path_override, train_line
 from nemo_fim.corpus.preparing.options import PrepareOptions
 from nemo_fim.corpus.sources.records import SourceOptions
+from nemo_fim.corpus.summary import dominant_file
 from nemo_fim.errors import FIMError
+from nemo_fim.files.terminal_text import visible
+from nemo_fim.formats.headers import one_line
 from nemo_fim.formats.presets import FORMATS
 
-_ONLY_FOR_CODE = ("include", "near_duplicates", "decontaminate", "valid_path")
+logger = logging.getLogger(__name__)
+
+_REPORTED = (
+    "documents", "files", "tokens", "splits", "split_by", "skipped", "changed", "languages", "largest_files",
+    "unused_fields",
+)  # fmt: skip
+_LINES_SHOWN = 5
 _CHANGES = {
     "converted": "converted to UTF-8",
     "truncated": "cut at --max-tokens",
@@ -32,16 +42,14 @@ _CHANGES = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     defaults = PrepareOptions()
     repeated: dict[str, Any] = {"action": "append", "default": []}
-    parser.add_argument(
-        "sources", nargs="+", metavar="SOURCE", help="folder, JSONL or Parquet file, glob, URL or hf:NAME"
-    )
+    parser.add_argument("sources", nargs="+", metavar="SOURCE", help="folder, file of rows, glob, URL or hf:NAME")
     parser.add_argument("--tokenizer", required=True, help="folder, file, or name on the Hugging Face Hub")
     parser.add_argument("--out", required=True, type=Path, metavar="DIR")
 
     add_source_arguments(parser)
 
     add = parser.add_argument_group("documents").add_argument
-    add("--format", choices=FORMATS, help="default: an imported model's, else starcoder")
+    add("--format", choices=FORMATS, help="default: the model's or its vocabulary's, else starcoder")
     add("--no-headers", action="store_true", help="write bare files, one to a document")
     add(
         "--max-tokens",
@@ -82,60 +90,79 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = group.add_mutually_exclusive_group().add_argument
     add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
     add("--shard", type=_share, metavar="I/N", help="encode share I of N, counted from 0; then run once with --merge")
-    add("--merge", action="store_true", help="finish after every --shard")
+    group.add_argument("--merge", action="store_true", help="finish after every --shard; with --shard, help to merge")
 
 
 def run(given: argparse.Namespace) -> dict[str, Any]:
     # The work is spread over processes, so the tokenizers' own threads would only compete with it.
     os.environ.setdefault("RAYON_NUM_THREADS", "1")
-    from nemo_fim.corpus.manifest import DATA_FILE
-    from nemo_fim.corpus.preparing.run import Execution, prepare
-    from nemo_fim.corpus.sources.table_shards import holds_instructions
+    from nemo_fim.corpus.manifest import DATA_FILE, holds_rows
+    from nemo_fim.corpus.preparing.executors import Execution
+    from nemo_fim.corpus.preparing.run import prepare
+    from nemo_fim.formats.resolver import choose_format
     from nemo_fim.tokenizer.loading import load_tokenizer
 
     imported = imported_format(given.tokenizer)
-    instructions = bool(given.template or (not given.text_field and holds_instructions(given.sources[0])))
-    if instructions and (unused := [flag for flag in _ONLY_FOR_CODE if getattr(given, flag)]):
-        raise FIMError(f"--{unused[0].replace('_', '-')} is for code, and these are instruction rows. Leave it out.")
+    tokenizer, format = choose_format(load_tokenizer(given.tokenizer), given.format, imported)
     options = PrepareOptions(
-        sources=SourceOptions.of(**source_options(given), instructions=instructions),
-        **template_options(given),
+        sources=SourceOptions.of(**source_options(given) | ({"text_field": None} if given.template else {})),
+        format=format,
         headers=not given.no_headers,
         near_duplicates=given.similarity if given.near_duplicates else None,
         decontaminate=tuple(given.decontaminate),
         valid_paths=tuple(given.valid_path),
-        format=given.format or imported or PrepareOptions.format,
-        **{key: getattr(given, key) for key in ("max_tokens", "valid_fraction", "seed")},
+        template=given.template and template_options(given)["template"],
+        **{key: getattr(given, key) for key in ("max_tokens", "valid_fraction", "seed", "system", "long_rows")},
     )
     execution = Execution(given.workers or default_workers(), given.scheduler, given.shard, given.merge)
-    result = prepare(given.sources, given.valid, load_tokenizer(given.tokenizer), given.out, options, execution)
+    try:
+        manifest = prepare(given.sources, given.valid, tokenizer, given.out, options, execution)
+    except FIMError as error:
+        raise FIMError(visible(str(error))) from None  # it may quote a name from the data
     if given.shard:
-        return result
-    report = {key: result[key] for key in ("documents", "files", "tokens", "splits", "split_by", "skipped", "changed")}
+        return manifest
+    if warning := dominant_file(manifest):
+        logger.warning(visible(warning))
     command = train_line("--config-name", "starcoder_tiny", path_override("+data", given.out / DATA_FILE))
     if imported:
         command = finetune_line(Path(given.tokenizer), given.out)
-    return report | {
-        "added_tokens": result["tokenizer"]["added_tokens"],
+    return {key: manifest[key] for key in _REPORTED} | {
+        "kind": "instructions" if holds_rows(manifest) else "code",
+        "format": format,
+        "added_tokens": manifest["tokenizer"]["added_tokens"],
         "out": str(given.out),
         "train_command": command,
     }
 
 
 def describe(report: dict[str, Any]) -> str:
+    from nemo_fim.corpus.preparing.description import CHANGED_FILE, REMEDIES, SKIPPED_FILE
+
     if "shards" in report:
-        return f"Encoded {report['shards']} shards. When every share is done, run the same command with --merge."
-    out = Path(report["out"])
-    lines = [f"Prepared {out}, split by {report['split_by']}:"]
+        return f"Did this share of {report['shards']} shards. When all are done, run the command with --merge alone."
+    out, is_code = Path(report["out"]), report["kind"] == "code"
+    lines = [f"Prepared {report['kind']} in {out}, in the {report['format']} format, split by {report['split_by']}:"]
     for name, split in report["splits"].items():
-        lines.append(
-            f"  {name}: {split['tokens']:,} tokens, {split['documents']:,} documents, {split['files']:,} files"
+        counts = (
+            f"{split['documents']:,} documents, {split['files']:,} files" if is_code else f"{split['files']:,} rows"
         )
+        lines.append(f"  {name}: {split['tokens']:,} tokens, {counts}")
+    if is_code:
+        by_language = [(name, counts["tokens"]) for name, counts in report["languages"].items()]
+        lines += _table("Tokens by language", by_language, report["tokens"])
+    largest = [(file["name"], file["tokens"]) for file in report["largest_files"][:_LINES_SHOWN]]
+    lines += _table("Largest files" if is_code else "Longest rows", largest, report["tokens"])
     if report["skipped"]:
         counts = ", ".join(f"{count:,} {reason}" for reason, count in report["skipped"].items())
-        lines.append(f"Skipped {counts}. They are listed in {out / 'skipped.jsonl'}.")
+        lines.append(f"Skipped {counts}. They are listed in {out / SKIPPED_FILE}.")
+        lines += [f"  {REMEDIES[reason]}" for reason in report["skipped"] if reason in REMEDIES]
     for change, count in report["changed"].items():
-        lines.append(f"Files {_CHANGES[change]}: {count:,}. They are listed in {out / 'changed.jsonl'}.")
+        lines.append(f"Files {_CHANGES[change]}: {count:,}. They are listed in {out / CHANGED_FILE}.")
+    if report["unused_fields"]:
+        lines.append(
+            f"Fields that are not trained on: {visible(', '.join(report['unused_fields']))}. Use one with --field "
+            "input=NAME, or as {NAME} in a --template. To train on one as plain text instead, give --text-field."
+        )
     if report["added_tokens"]:
         lines.append(
             f"Added {' '.join(report['added_tokens'])} to the tokenizer in {out / 'tokenizer'}. "
@@ -145,6 +172,13 @@ def describe(report: dict[str, Any]) -> str:
     if f"--config-name={RECIPE}" in report["train_command"]:
         advice = "Fine-tune on it. The default is epochs=1."
     return "\n".join([*lines, "", advice, report["train_command"]])
+
+
+def _table(title: str, sizes: list[tuple[str, int]], total: int) -> list[str]:
+    if len(others := sizes[_LINES_SHOWN:]) > 1:
+        sizes = [*sizes[:_LINES_SHOWN], (f"{len(others)} others", sum(tokens for _name, tokens in others))]
+    rows = (f"  {tokens:>15,} {tokens / total:6.1%}  {visible(one_line(name))}" for name, tokens in sizes)
+    return [f"{title}:", *rows]
 
 
 def _share(text: str) -> tuple[int, int]:

@@ -1,25 +1,59 @@
-"""A file's language, from its name or from a data set's label."""
+"""A file's language, from its name or from a data set's label. The table is Pygments'."""
 
-from posixpath import splitext
+from functools import cache
 
-_EXTENSIONS = {
-    "python": "py pyi pyw", "javascript": "js mjs cjs jsx", "typescript": "ts mts cts", "tsx": "tsx", "java": "java",
-    "go": "go", "rust": "rs", "c": "c", "cpp": "cc cpp cxx c++ h hh hpp hxx", "cuda": "cu cuh", "csharp": "cs",
-    "kotlin": "kt kts", "scala": "scala", "swift": "swift", "ruby": "rb", "php": "php", "perl": "pl pm", "lua": "lua",
-    "r": "r", "julia": "jl", "haskell": "hs", "dart": "dart", "sql": "sql", "shell": "sh bash zsh", "html": "html htm",
-    "css": "css scss", "vue": "vue", "json": "json", "yaml": "yaml yml", "toml": "toml", "xml": "xml svg",
-    "markdown": "md markdown", "text": "txt rst tex",
+from pygments.lexers import get_all_lexers
+
+from nemo_fim.errors import FIMError, nearest
+
+_RENAMED = {
+    "bash": "shell",
+    "jsx": "javascript",
+    "scss": "css",
+    "restructuredtext": "text",
+    "tex": "text",
+    "splus": "r",
+}
+"""Prepared corpora have stored these under our own names."""
+_PREFERRED = {
+    "h": "cpp", "hh": "cpp", "m": "objective-c", "mm": "objective-c++", "pl": "perl", "pm": "perl", "t": "perl",
+    "r": "r", "v": "verilog", "sql": "sql", "s": "gas", "sc": "scala", "gd": "gdscript", "inc": "php", "xslt": "xml",
+    "svg": "xml", "mts": "typescript", "cts": "typescript", "ipynb": "python", "csv": "csv", "tsv": "csv", "log": "log",
 }  # fmt: skip
-_BY_EXTENSION = {extension: language for language, names in _EXTENSIONS.items() for extension in names.split()}
-_LABELS = {"c#": "csharp", "c-sharp": "csharp", "golang": "go"}
+"""For extensions that several languages claim, or that Pygments lacks."""
+_LABELS = {"c-sharp": "csharp", "jupyter-notebook": "python"}
+_SHORT_LABELS = ("c", "d", "r", "go", "c#", "f#", "py", "js", "ts", "rs", "rb", "sh", "kt", "jl", "hs", "md", "cs")
+"""Any other label of two letters more likely names a human language, such as `sv`."""
 
 PROSE = ("markdown", "text")
-NOT_CODE = (None, *PROSE, "json", "yaml", "toml", "xml")
+NOT_CODE = (None, *PROSE, "json", "yaml", "toml", "xml", "ini", "csv", "log", "bibtex")
 
 
 def language_of(path: str | None, label: str | None = None) -> str | None:
-    by_name = _BY_EXTENSION.get(splitext(path or "")[1][1:].lower())
-    if by_name or not label:
-        return by_name
-    label = label.lower()
-    return label if label in _EXTENSIONS else _LABELS.get(label) or _BY_EXTENSION.get(label)
+    by_file_name, by_extension, by_label = _tables()
+    name = (path or "").rpartition("/")[2]
+    stem, _, extension = name.rpartition(".")
+    found = by_file_name.get(name) or (by_extension.get(extension.lower()) if stem else None)
+    return found or by_label.get((label or "").lower())
+
+
+def named_language(name: str) -> str:
+    """Our name for a language that a user asks for."""
+    if language := language_of(None, name.strip()):
+        return language
+    raise FIMError(f"--languages has {name!r}, which is not known.{nearest(name, _tables()[2])} Use Pygments' names.")
+
+
+@cache
+def _tables() -> tuple[dict[str, str], dict[str, str], dict[str, str]]:
+    by_file_name, by_extension, by_label = {}, dict(_PREFERRED), dict(_LABELS)
+    for title, aliases, patterns, _types in get_all_lexers(plugins=False):
+        language = _RENAMED.get(name := (*aliases, title.lower())[0], name)
+        by_label |= dict.fromkeys((title.lower(), title.lower().replace(" ", "-"), *aliases), language)
+        for pattern in patterns:
+            if pattern.startswith("*."):
+                by_extension.setdefault(pattern[2:].lower(), language)
+            else:
+                by_file_name[pattern] = language
+    labels = (by_extension | by_label).items()
+    return by_file_name, by_extension, {key: value for key, value in labels if len(key) > 2 or key in _SHORT_LABELS}

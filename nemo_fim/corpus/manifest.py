@@ -11,7 +11,8 @@ from nemo_fim.tokenizer.adapter import Tokenizer
 FILE_NAME = "manifest.json"
 DATA_FILE = "data.yaml"
 MAKER = "nemo-fim prepare"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The latest that can be read. Only a folder with conversations of several turns needs 2."""
 SPLITS = ("train", "valid")
 
 

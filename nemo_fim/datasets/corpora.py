@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from nemo_fim.corpus.indexed import IndexedCorpus
 from nemo_fim.corpus.manifest import SPLITS, read_manifest
-from nemo_fim.corpus.trained_ranges import read_trained_ranges
+from nemo_fim.corpus.trained_ranges import read_gaps, read_trained_ranges
 from nemo_fim.errors import WrongTokenizer
 from nemo_fim.formats.presets import FORMATS
 from nemo_fim.formats.settings import Settings
@@ -91,7 +91,9 @@ def check_corpus(
         )
     fingerprint, ranges = survey.fingerprint, read_trained_ranges(prefix)
     if ranges is not None:
-        fingerprint = hashlib.sha256(fingerprint.encode() + ranges.tobytes()).hexdigest()[:32]
+        fingerprint = hashlib.sha256(fingerprint.encode() + ranges.tobytes() + read_gaps(prefix).tobytes()).hexdigest()[
+            :32
+        ]
     elif prefix is not None and is_first_rank():
         _warn_about_end_tokens(prefix, survey, tokenizer)
         _warn_about_format(Path(prefix), settings)

@@ -6,15 +6,23 @@ import pickle
 import tempfile
 import weakref
 from array import array
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from nemo_fim.corpus.instructions.encoding import EncodedRow, RowEncoder, parse_row
-from nemo_fim.corpus.sources.table_shards import checked_rows
+from nemo_fim.corpus.cleaning.secrets import holds_secret
+from nemo_fim.corpus.instructions.encoding import EncodedRow, RowEncoder
+from nemo_fim.corpus.instructions.rows import Infill, InstructionRow
+from nemo_fim.corpus.sources.files import FileShard
+from nemo_fim.corpus.sources.planning import plan_source
+from nemo_fim.corpus.sources.records import Record, SourceOptions
+from nemo_fim.corpus.sources.table_shards import LineCounter
 from nemo_fim.errors import FIMError
+from nemo_fim.files.network import printable
+from nemo_fim.files.terminal_text import visible
 from nemo_fim.fim.sample import IGNORED
 from nemo_fim.tokenizer.loading import as_tokenizer
 
@@ -22,12 +30,13 @@ logger = logging.getLogger(__name__)
 
 
 class InstructionDataset(torch.utils.data.Dataset):
-    """Rows of `instruction`, `output` and optional `input`, or of `prefix`, `middle` and `suffix`.
+    """Conversations, instructions or ready-made middles, from a file, a folder or any other source of rows.
 
-    An item has `input_ids` and `labels` of equal length, unshifted, with -100 on the prompt. `template` is
-    "deepseek", "chat", or your own text. A row over `max_len` tokens, or whose prompt is over `max_src_len`, is
-    dealt with as `long_rows` says: "skip" or "truncate". The attributes `skipped` and `truncated` count them.
-    `fim` is a format's name or a `fim:` block; the default is the format that the vocabulary fits.
+    An item has `input_ids` and `labels` of equal length, unshifted, with -100 on all but the answers. `template` is
+    "deepseek", "deepseek-finetune", "chat", or your own text. A row over `max_len` tokens, or whose first prompt is
+    over `max_src_len`, is dealt with as `long_rows` says: "skip" or "truncate". The attributes `skipped` and
+    `truncated` count them. `fim` is a format's name or a `fim:` block; the default is the format that the vocabulary
+    fits. `field`, `encoding` and `keep` are the flags of `nemo-fim prepare`.
     """
 
     def __init__(
@@ -41,29 +50,45 @@ class InstructionDataset(torch.utils.data.Dataset):
         max_src_len: int | None = None,
         long_rows: str = "skip",
         fim: Any = None,
+        field: Mapping[str, str] | Sequence[str] = (),
+        encoding: str | Sequence[str] = (),
+        keep: str | Sequence[str] = (),
     ) -> None:
         self._encoder = RowEncoder(as_tokenizer(tokenizer), template, system, fim, max_len, max_src_len, long_rows)
-        self.skipped = self.truncated = 0
+        options = SourceOptions.of(field=field, encoding=encoding, keep=keep, read_as="rows")
+        self.truncated, skipped, unused_fields = 0, Counter[str](), set[str]()
         self._ends = array("q", [0])
         # Kept rows wait on disk, so memory stays flat and every kind of file can be read in any order.
         descriptor, self._spool = tempfile.mkstemp(prefix="nemo-fim-rows-")
         weakref.finalize(self, _remove, self._spool, os.getpid())
         with open(descriptor, "wb") as spool:
-            for where, fields in checked_rows(os.fspath(path)):
-                row = parse_row(fields, where)
-                encoded = None if self._encoder.surely_fits(row) else self._encoder(row)
-                if isinstance(encoded, str):
-                    self.skipped += 1
-                else:
-                    self.truncated += bool(encoded and encoded.truncated)
-                    self._ends.append(self._ends[-1] + spool.write(pickle.dumps((encoded or row, row.is_fim))))
+            for record in _training_records(os.fspath(path), options):
+                row, unused = (record.skipped, ()) if record.skipped else self._encoder.parse(record)
+                if isinstance(kept := row if isinstance(row, str) else self._kept(row, options), str):
+                    skipped[kept] += 1
+                    continue
+                unused_fields.update(unused)
+                self.truncated += isinstance(kept, EncodedRow) and kept.truncated
+                self._ends.append(self._ends[-1] + spool.write(pickle.dumps((kept, isinstance(row, Infill)))))
+        self.skipped, name = skipped.total(), printable(os.fspath(path))
+        reasons = ", ".join(f"{count} {reason}" for reason, count in skipped.most_common()) or "none"
         if not len(self):
             raise FIMError(
-                f"{path} has no row to train on: {self.skipped} are too long or empty. "
-                "Raise max_len or max_src_len, or set long_rows='truncate'."
+                f"{name} has no row to train on: {self.skipped} are too long or unusable ({reasons}). "
+                "For long rows, raise max_len or max_src_len, or set long_rows='truncate'."
             )
         if self.skipped or self.truncated:
-            logger.warning("%s: %d rows kept, %d skipped, %d truncated.", path, len(self), self.skipped, self.truncated)
+            logger.warning("%s: %d rows kept, %d truncated. Skipped: %s.", name, len(self), self.truncated, reasons)
+        if skipped["encoding"]:
+            logger.warning("%s has rows that are not UTF-8. Name its encoding.", name)
+        if unused_fields:
+            logger.warning("%s: these fields are not trained on: %s.", name, visible(", ".join(sorted(unused_fields))))
+
+    def _kept(self, row: InstructionRow, options: SourceOptions) -> InstructionRow | EncodedRow | str:
+        """The row if its encoding can wait, else its ids or the reason to skip it."""
+        if "secret" not in options.keep and holds_secret("\n".join(row.texts()).encode()):
+            return "secret"
+        return row if self._encoder.surely_fits(row) else self._encoder(row)
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -75,11 +100,20 @@ class InstructionDataset(torch.utils.data.Dataset):
             stored, is_fim = pickle.load(spool)
         encoded = stored if isinstance(stored, EncodedRow) else self._encoder(stored)
         assert isinstance(encoded, EncodedRow), "a row is left for later only if it surely fits"
-        ids = torch.tensor(encoded.prompt + encoded.answer)
-        labels = ids.clone()
-        if not (is_fim and self._encoder.trains_fim_prompts):
-            labels[: len(encoded.prompt)] = IGNORED
+        ids = torch.tensor(encoded.ids)
+        labels = torch.full_like(ids, IGNORED)
+        for start, stop in [(0, len(ids))] if is_fim and self._encoder.trains_fim_prompts else encoded.answers:
+            labels[start:stop] = ids[start:stop]
         return {"input_ids": ids, "labels": labels}
+
+
+def _training_records(source: str, options: SourceOptions) -> Iterator[Record]:
+    lines = LineCounter()
+    for shard in plan_source(source, options):
+        if shard.split == "valid":
+            logger.warning("%s has a validation split, which is left out.", printable(source))
+        elif not isinstance(shard, FileShard):
+            yield from lines.numbered(shard).read(options)
 
 
 def _remove(path: str, owner: int) -> None:

@@ -1,10 +1,12 @@
 """Writes a file or a folder so that it appears whole or not at all."""
 
+import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 
 @contextmanager
@@ -20,3 +22,9 @@ def written_whole(target: Path, *, overwrite: bool = True) -> Iterator[Path]:
             shutil.rmtree(partial, ignore_errors=True)
         elif partial.exists():
             partial.unlink()
+
+
+def flush_to_disk(file: IO[bytes]) -> None:
+    """Without this, a power cut can leave a file that has its name and not its bytes."""
+    file.flush()
+    os.fsync(file.fileno())

@@ -5,15 +5,18 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from time import sleep
+from email.utils import parsedate_to_datetime
+from time import sleep, time
 from typing import Any, TypeVar
 
 from nemo_fim.errors import FIMError
+from nemo_fim.files.terminal_text import visible
 
 logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 60.0
+_LONGEST_ASKED_WAIT = 3600.0
 _NETWORK_LIBRARIES = ("aiohttp", "botocore", "datasets", "fsspec", "http", "httpx", "huggingface_hub", "urllib3")
 
 
@@ -35,13 +38,18 @@ def redacted(text: str) -> str:
     return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
 
 
+def printable(url: str) -> str:
+    """A file's name for a message."""
+    return visible(redacted(url))
+
+
 def filesystem(url: str) -> tuple[Any, str]:
     import fsspec
 
     try:
         return fsspec.core.url_to_fs(url)
     except (ImportError, ValueError) as error:
-        raise FIMError(f"{redacted(url)} cannot be opened: {error}") from None
+        raise FIMError(f"{printable(url)} cannot be opened: {error}") from None
 
 
 def retrying(url: str, retries: int, read: Callable[[int], Iterator[Item]]) -> Iterator[Item]:
@@ -60,21 +68,23 @@ def retrying(url: str, retries: int, read: Callable[[int], Iterator[Item]]) -> I
             if isinstance(error, FIMError) or not is_fault:
                 raise
             if not is_remote(url):
-                raise FIMError(f"{url} cannot be read: {error}. Mend that, or leave it out with --exclude.") from None
-            status = _status(error)
+                raise FIMError(
+                    f"{printable(url)} cannot be read: {error}. Mend that, or leave it out with --exclude."
+                ) from None
+            status, headers = _answer(error)
             cause = f"HTTP {status}" if status else redacted(f"{type(error).__name__}: {error}")
             if status in (401, 403):
                 raise FIMError(
-                    f"{redacted(url)} refused access ({cause}). Check the name. For a private or gated data set on "
+                    f"{printable(url)} refused access ({cause}). Check the name. For a private or gated data set on "
                     "huggingface.co, accept its terms and set HF_TOKEN."
                 ) from None
             if failures >= retries:
                 raise FIMError(
-                    f"{redacted(url)} could not be read in {failures + 1} tries ({cause}). "
+                    f"{printable(url)} could not be read in {failures + 1} tries ({cause}). "
                     "Check the address and run again; what is done is kept."
                 ) from None
-            logger.warning("%s: %s. Trying again.", redacted(url), cause)
-            sleep(min(_FIRST_WAIT * 2 ** min(failures, 16), _LONGEST_WAIT))
+            logger.warning("%s: %s. Trying again.", printable(url), cause)
+            sleep(max(min(_FIRST_WAIT * 2 ** min(failures, 16), _LONGEST_WAIT), _asked_wait(headers)))
             failures += 1
 
 
@@ -82,11 +92,23 @@ def retried(url: str, retries: int, call: Callable[[], Item]) -> Item:
     return next(retrying(url, retries, lambda _done: iter([call()])))
 
 
-def _status(error: BaseException | None) -> int | None:
-    """fsspec and the Hub's client wrap the server's answer in errors of their own."""
+def _answer(error: BaseException | None) -> tuple[int | None, Any]:
+    """The server's status and headers. fsspec and the Hub's client wrap them in errors of their own."""
     while error is not None:
-        status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
+        response = getattr(error, "response", None)
+        status = getattr(error, "status", None) or getattr(response, "status_code", None)
         if isinstance(status, int):
-            return status
+            return status, getattr(error, "headers", None) or getattr(response, "headers", None) or {}
         error = error.__cause__ or error.__context__
-    return None
+    return None, {}
+
+
+def _asked_wait(headers: Any) -> float:
+    """Retry-After is a count of seconds or a date."""
+    asked = headers.get("Retry-After", "0").strip()
+    try:
+        return min(
+            int(asked) if asked.isdigit() else parsedate_to_datetime(asked).timestamp() - time(), _LONGEST_ASKED_WAIT
+        )
+    except ValueError:
+        return 0

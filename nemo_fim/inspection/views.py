@@ -1,21 +1,14 @@
 """A sample as labelled stretches of text, for the terminal and the page."""
 
-import re
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from nemo_fim.corpus.catalog import catalog_entry, has_catalog
+from nemo_fim.files.terminal_text import visible as visible
 from nemo_fim.inspection.reading import Served
 from nemo_fim.tokenizer.codec import Codec
-
-# Control characters could drive a terminal, and direction marks could reorder what is shown.
-_INVISIBLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def visible(text: str) -> str:
-    return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def view(index: int, served: Served, codec: Codec, sources: list[str], breaches: list[str]) -> dict[str, Any]:

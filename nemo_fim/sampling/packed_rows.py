@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_fim.corpus.trained_ranges import pack
+from nemo_fim.corpus.trained_ranges import answer_mask, pack, read_gaps
 from nemo_fim.errors import FIMError
 from nemo_fim.fim.draws import shuffler
 from nemo_fim.fim.pieces import Excerpt, window_ids
@@ -23,6 +23,7 @@ class PackedRows:
 
     def __init__(self, corpus: CorpusSplit, settings: Settings, vocabulary: Vocabulary, ranges: NDArray[Any]) -> None:
         self.corpus, self.settings, self.vocabulary, self.ranges = corpus, settings, vocabulary, ranges
+        self._gaps = read_gaps(corpus.path)
 
     def arrange(self, room: int, samples: int | None, shuffle_key: str) -> None:
         """Pack enough whole epochs for `samples` samples of `room` ids. This is too quick to need a cache."""
@@ -59,8 +60,11 @@ class PackedRows:
         excerpts = self.excerpts(index)
         return Sample(window_ids(excerpts), [], own_mask=np.concatenate([self._trained(each) for each in excerpts]))
 
+    def answers(self, row: Excerpt) -> NDArray[np.bool_]:
+        return answer_mask(self.ranges, self._gaps, row.sequence, row.stop)
+
     def _trained(self, row: Excerpt) -> NDArray[np.bool_]:
-        start, stop, is_fim = self.ranges[row.sequence].tolist()
-        trained = np.zeros(row.stop, dtype=bool)
-        trained[0 if is_fim and self.settings.loss == "all" else start : stop] = True
+        start, _stop, is_fim = self.ranges[row.sequence].tolist()
+        trained = self.answers(row)
+        trained[:start] = is_fim and self.settings.loss == "all"
         return trained

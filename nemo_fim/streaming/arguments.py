@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from nemo_fim.corpus.cleaning.filters import OPTIONAL_REASONS
 from nemo_fim.corpus.manifest import SPLITS, check_tokenizer, read_manifest
+from nemo_fim.corpus.parsing import parser_versions
+from nemo_fim.corpus.preparing.description import describe_settings
 from nemo_fim.corpus.preparing.encoding import FileEncoder
-from nemo_fim.corpus.preparing.merging import describe_settings
 from nemo_fim.corpus.preparing.options import PrepareOptions
 from nemo_fim.corpus.sources.records import SourceOptions
 from nemo_fim.errors import FIMError, nearest
@@ -23,7 +24,7 @@ from nemo_fim.tokenizer.adapter import Tokenizer, opens_with_bos
 from nemo_fim.tokenizer.codec import Codec
 from nemo_fim.tokenizer.loading import as_tokenizer
 
-_SOURCE_KEYS = tuple(field.name for field in fields(SourceOptions) if field.name != "instructions")
+_SOURCE_KEYS = tuple(field.name for field in fields(SourceOptions))
 _DOCUMENT_KEYS = ("headers", "max_tokens", "valid_fraction", "decontaminate")
 _LISTS = ("include", "exclude", "keep", "decontaminate")
 _LEAST = {"limit": 1, "max_file_bytes": 1, "retries": 0, "max_tokens": 2}
@@ -60,6 +61,9 @@ def open_documents(
     bound = _bind(fim, tokenizer, split, manifest["settings"]["format"] if manifest else None)
     identity: dict[str, Any] = {"tokenizer": tokenizer.fingerprint[:16], "fim": bool(bound)}
     identity |= {f"fim.{key}": value for key, value in bound[0].describe().items()} if bound else {}
+
+    if bound and bound[0].uses("syntax"):
+        identity["parser_versions"] = parser_versions()
 
     documents: Documents
     if manifest:

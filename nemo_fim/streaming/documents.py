@@ -1,8 +1,9 @@
 """Where a stream's documents come from: sources as `prepare` reads them, or a folder that it wrote."""
 
 import hashlib
+import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -14,10 +15,13 @@ from nemo_fim.corpus.indexed import IndexedCorpus
 from nemo_fim.corpus.manifest import holds_rows
 from nemo_fim.corpus.preparing.encoding import Cleaned, FileEncoder, chance
 from nemo_fim.corpus.preparing.grouping import REPOSITORY_DOCUMENT_TOKENS
-from nemo_fim.corpus.sources.planning import plan_source
-from nemo_fim.corpus.sources.records import Record
-from nemo_fim.corpus.sources.table_shards import SHARD_BYTES
+from nemo_fim.corpus.sources.fields import TEXT_FIELDS
+from nemo_fim.corpus.sources.planning import LimitedShard, plan_source
+from nemo_fim.corpus.sources.records import Record, Shard
+from nemo_fim.corpus.sources.table_shards import SHARD_BYTES, LineCounter
 from nemo_fim.errors import FIMError
+
+logger = logging.getLogger(__name__)
 
 _BYTES_PER_TOKEN = 4
 """Roughly. It lets one measure of a buffer serve for text and for ids."""
@@ -35,6 +39,9 @@ class Documents(Protocol):
 
     fingerprint: str
 
+    def had_fingerprint(self, stored: str) -> bool:
+        """Whether an earlier release gave these same documents that fingerprint."""
+
     def read(self, shard: int, skip: int) -> Iterator[Any]:
         """A shard's items after the first `skip`. This is all that a reader does with other readers' items."""
 
@@ -51,6 +58,11 @@ class SourceDocuments:
         self._shards = [shard for shard in shards if shard.split in (None, split)]
         self.sizes = [shard.size for shard in self._shards]
         self.fingerprint = _digest([shard.identity() for shard in self._shards])
+        self._has_warned = False
+
+    def had_fingerprint(self, stored: str) -> bool:
+        """It covered each part's first line, which takes reading the files."""
+        return stored == _digest(_numbered_identities(self._shards))
 
     def read(self, shard: int, skip: int) -> Iterator[tuple[Record, bool]]:
         own = self._shards[shard]
@@ -58,6 +70,14 @@ class SourceDocuments:
 
     def accept(self, item: tuple[Record, bool], skipped: Counter[str]) -> tuple[Cleaned, int] | None:
         record, is_undivided = item
+        if record.instruction and not record.instruction[1].keys().isdisjoint(TEXT_FIELDS):
+            if not self._has_warned:
+                logger.warning(
+                    "%s is an instruction row. The stream trains on all of its plain text; for loss on answers alone, "
+                    "use InstructionDataset. Set text_field to say that you mean this.",
+                    record.instruction[0],
+                )
+            self._has_warned, record = True, record._replace(instruction=None)
         if isinstance(cleaned := self._encoder.clean(record), str):
             skipped[cleaned] += 1
             return None
@@ -71,7 +91,7 @@ class SourceDocuments:
         bound = self._options.max_tokens or REPOSITORY_DOCUMENT_TOKENS
         documents: list[tuple[list[NDArray[Any]], list[str | None]]] = []
         repository, named, room = None, False, 0
-        for (record, _content, digest), file in zip(kept, encoder.encode(kept), strict=True):
+        for (record, _content, digest, *_), file in zip(kept, encoder.encode(kept), strict=True):
             if isinstance(file, str):
                 skipped[file] += 1
                 continue
@@ -100,6 +120,9 @@ class PreparedDocuments:
         self.sizes = np.diff([0, *ends[np.array(self._firsts[1:]) - 1]]).tolist()
         self.fingerprint = _digest([manifest["inputs"], manifest["settings"], manifest["splits"]])
 
+    def had_fingerprint(self, stored: str) -> bool:
+        return False
+
     def read(self, shard: int, skip: int) -> Iterator[int]:
         return iter(range(self._firsts[shard] + skip, self._firsts[shard + 1]))
 
@@ -111,6 +134,13 @@ class PreparedDocuments:
             return [file["language"] for file in catalog_entry(self._prefix, item)["files"]]
 
         return [Document(self._corpus[item], languages(item) if self._needs_languages else [None]) for item in kept]
+
+
+def _numbered_identities(shards: Iterable[Shard]) -> list[object]:
+    return [
+        _numbered_identities(shard.shards) if isinstance(shard, LimitedShard) else shard.identity()
+        for shard in map(LineCounter().numbered, shards)
+    ]
 
 
 def _digest(value: object) -> str:

@@ -112,6 +112,8 @@ class NumpyFIMStream:
         if state["version"] > STATE_VERSION:
             raise FIMError(f"The state is from a later nemo-fim (version {state['version']}). Upgrade nemo-fim.")
         now = self.state_dict()["identity"]
+        if (data := state["identity"].get("data")) != now["data"] and self._maker.documents.had_fingerprint(data):
+            now["data"] = data
         changed = (key for key, was in state["identity"].items() if key in now and was != now[key])
         if changes := "; ".join(f"{key} was {state['identity'][key]!r} and is now {now[key]!r}" for key in changed):
             raise FIMError(f"The state is from another stream: {changes}. Restore the old values, or start afresh.")

@@ -15,6 +15,7 @@ from nemo_fim.formats.presets import FORMATS
 from tests.support.code import short_files
 from tests.support.corpora import build, write_corpus
 from tests.support.preparing import call, content_rows, json_lines, numbered, prepare, snapshot, write_files
+from tests.support.published import published
 from tests.support.windows import check_contract
 
 
@@ -37,7 +38,7 @@ def test_added_tokens_can_widen_the_ids(kit, source, out, tmp_path):
     tokenizer.add_tokens([f"WORD{number}X" for number in range(200)])
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     write_files(source, {"a.jsonl": content_rows(["WORD199X"])})
-    prepared = prepare(out, source, "--valid-fraction=0", tokenizer=tmp_path / "tokenizer.json")
+    prepared = prepare(out, source, "--valid-fraction=0", "--format=starcoder", tokenizer=tmp_path / "tokenizer.json")
     assert prepared.ids() == [[tokenizer.token_to_id("WORD199X"), tokenizer.token_to_id("<|endoftext|>")]]
     assert prepared.ids()[0][0] > 65_535
     assert (out / "train.bin").stat().st_size == 8
@@ -161,3 +162,26 @@ def test_bytes_that_a_vocabulary_lacks_are_counted(source, out):
     write_files(source, {"a.jsonl": content_rows(["a = 1\n", "b = '\x04'\n"])})
     prepared = prepare(out, source, tokenizer="HuggingFaceTB/SmolLM2-135M")
     assert prepared.lines("changed.jsonl") == [{"name": "a.jsonl:2", "change": "lossy"}]
+
+
+@pytest.mark.real_tokenizers
+def test_every_file_that_a_normaliser_changes_is_counted(source, out):
+    """NFC shortens the first of these. The next two keep their size."""
+    texts = ["e\u0301 = 1\n", "\uf900 = 1\n", "q\u0307\u0323 = 1\n", "é = '日本'\n", "a = 1\n"]
+    prepared = prepare(out, write_files(source, {"a.jsonl": content_rows(texts)}), tokenizer=published("qwen-base"))
+    assert sorted(line["name"] for line in prepared.lines("changed.jsonl")) == ["a.jsonl:1", "a.jsonl:2", "a.jsonl:3"]
+
+
+@pytest.mark.real_tokenizers
+@pytest.mark.parametrize(
+    ("name", "format", "eod"),
+    [
+        ("qwen3", "qwen", "<|endoftext|>"),
+        ("deepseek-coder-instruct", "deepseek", "<｜end▁of▁sentence｜>"),
+        ("codellama", "codellama", "</s>"),
+    ],
+)
+def test_the_default_format_and_end_token_are_the_base_models_own(source, out, name, format, eod):
+    prepared = prepare(out, write_files(source, {"a.jsonl": content_rows(numbered(3))}), tokenizer=published(name))
+    assert (prepared.report["format"], prepared.report["added_tokens"]) == (format, [])
+    assert {ids[-1] for ids in prepared.ids()} == {load_tokenizer(published(name)).token_id(eod)}

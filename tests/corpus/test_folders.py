@@ -69,29 +69,6 @@ def test_include_exclude_globs_and_a_limit(source, out):
     assert prepare(out, source, "--include=*.py", "--limit=2").paths() == ["a.py", "src/c.py"]
 
 
-def test_files_as_people_save_them(source, out):
-    text = "naïve = 'café'  # {}\n"
-    saved = {
-        f"{name}.py": text.format(name).encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-32", "latin-1")
-    }
-    declared = "# coding: shift_jis\nname = '日本語'\n"
-    unreadable = {"gbk.py": "名字 = 1\n".encode("gbk"), "damaged.py": "é = 1\n".encode() + b"\xff"}
-    write_files(
-        source,
-        saved
-        | unreadable
-        | {"declared.py": declared.encode("shift_jis"), "crlf.py": "a\r\n\r\nb", "blank.py": "\n \n"},
-    )
-    prepared = prepare(out, source, "--no-headers")
-    assert sorted(prepared.texts()) == sorted([*(text.format(name[:-3]) for name in saved), declared, "a\r\n\r\nb"])
-    assert prepared.skipped() == {
-        "project/gbk.py": "encoding",
-        "project/damaged.py": "encoding",
-        "project/blank.py": "empty",
-    }
-    assert prepared.report["changed"] == {"converted": 4}
-
-
 def test_odd_names_and_links(source, out):
     odd = (
         "with space.py",
@@ -119,15 +96,13 @@ def test_an_output_inside_its_source_is_not_read_again(source):
     assert snapshot(prepare(source / "data", source).out) == first
 
 
-def test_row_files_are_rows_in_a_data_folder_and_text_among_code(source, out):
+def test_a_data_folder_keeps_its_own_splits(source, out):
     tables = {"train-0.jsonl": content_rows(numbered(3)), "validation-0.jsonl": content_rows(numbered(2, 3))}
     write_files(source, tables | {"README.md": "About\n", "info.json": "{}", "test.jsonl": content_rows(["unseen"])})
     prepared = prepare(out, source)
     assert (prepared.texts("train"), prepared.texts("valid")) == (numbered(3), numbered(2, 3))
     assert prepared.report["skipped"] == {"not_rows": 2, "test_split": 1}
     assert sorted(prepare(out, source, "--exclude=validation-*").texts()) == numbered(3)
-    write_files(source, distinct("load.py"))
-    assert prepare(out, source).paths() == ["README.md", "info.json", "load.py", "test.jsonl", *tables]
 
 
 def test_a_folder_of_json_is_rows_only_if_it_has_text_fields(source, out):

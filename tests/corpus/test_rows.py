@@ -7,7 +7,7 @@ import pytest
 import zstandard
 
 from nemo_fim.corpus.sources import table_shards
-from nemo_fim.files import tables
+from nemo_fim.files import table_parts
 from tests.support.preparing import content_rows, json_lines, numbered, prepare, refusal, write_files
 
 TEXTS = [*numbered(100), "name = '日本語\u2028'\n"]
@@ -100,7 +100,7 @@ def test_a_wrong_text_field_lists_the_fields_seen(source, out, name):
 
 @pytest.mark.usefixtures("shard_bytes")
 def test_a_line_past_the_limit_is_refused(source, out, monkeypatch):
-    monkeypatch.setattr(tables, "LONGEST_LINE", 2000)
+    monkeypatch.setattr(table_parts, "LONGEST_LINE", 2000)
     write_files(source, {"a.jsonl": content_rows(["a", "b", "c" * 5000])})
     assert "line 3, is longer than" in refusal(out, source / "a.jsonl")
 

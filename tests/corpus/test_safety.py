@@ -72,7 +72,7 @@ def wait_for(condition):
 
 
 def shards_done(out):
-    return [path for path in out.parent.glob(".out.preparing/*/rows") if not path.parent.suffix]
+    return list(out.parent.glob(".out.preparing/*.shard"))
 
 
 @pytest.mark.slow
@@ -83,6 +83,9 @@ def test_slurm_shares_give_the_same_bytes(launch, out, expected):
     assert "shards are not encoded" in finished(launch("--merge"), status=2)
     assert not out.exists()
     finished(launch("--shard=1/3"))
+    for helper in [launch(f"--shard={number}/3", "--merge", "--workers=1") for number in (2, 0)]:
+        finished(helper)
+    assert (out.exists(), bool(list(out.parent.glob(".out.preparing/*.merge/write_section-*")))) == (False, True)
     finished(launch("--merge"))
     assert snapshot(out) == expected
     assert os.listdir(out.parent) == ["out"]
@@ -152,7 +155,10 @@ def test_stale_work_is_rebuilt(kit, source, out):
 
     write_files(source, {"c.py": "c = 1\n"})
     prepare(out, source, "--shard=0/1")
-    assert kit.document("c = 1\n") in prepare(out, source, "--no-headers", "--seed=1", tokenizer=kit.path).ids()
+    assert (
+        kit.document("c = 1\n")
+        in prepare(out, source, "--no-headers", "--seed=1", "--format=starcoder", tokenizer=kit.path).ids()
+    )
     second = json.loads((out / "manifest.json").read_text())
     assert all(first[key]["fingerprint"] != second[key]["fingerprint"] for key in ("inputs", "tokenizer", "settings"))
 

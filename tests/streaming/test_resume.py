@@ -13,7 +13,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from nemo_fim import FIMError, FIMStream, NumpyFIMStream
 from nemo_fim.corpus.preparing.encoding import FileEncoder
 from nemo_fim.corpus.sources import table_shards as row_sources
-from nemo_fim.files import tables
+from nemo_fim.files import json_rows
 from tests.streaming.conftest import BYTES, listed
 from tests.support.preparing import content_rows, numbered, prepare, write_files
 
@@ -70,7 +70,7 @@ def test_a_resume_does_the_same_work_wherever_it_is(tmp_path, monkeypatch):
     source = write_files(tmp_path, {"a.jsonl": content_rows(numbered(3000, 1000))})
     stream = NumpyFIMStream(source, **OPTIONS | {"epochs": 1})
     states, counts = [stream.state_dict() for _ in stream], {"_parse": 0, "clean": 0}
-    for owner, name in ((tables, "_parse"), (FileEncoder, "clean")):
+    for owner, name in ((json_rows, "_parse"), (FileEncoder, "clean")):
         method = getattr(owner, name)
 
         def counting(*arguments, original=method, name=name):
@@ -125,3 +125,23 @@ def test_samples_and_stored_states_never_change_between_releases(rows):
     stream = NumpyFIMStream(rows, **OPTIONS)
     stream.load_state_dict(json.loads((Path(__file__).parent / "state_1.json").read_text()))
     assert hashlib.sha256(repr(listed(stream)).encode()).hexdigest()[:16] == "8069fd878a38e773"
+
+
+def test_a_stored_state_of_a_divided_file_still_loads(tmp_path, monkeypatch):
+    """An earlier release's fingerprint for this file, which covered the first line of each part."""
+    monkeypatch.setattr(row_sources, "SHARD_BYTES", 300)
+    stream = NumpyFIMStream(write_files(tmp_path, {"a.jsonl": content_rows(numbered(50))}), **OPTIONS)
+    state = stream.state_dict()
+    assert state["identity"]["data"] != "a420fe5bc395e542"
+    stream.load_state_dict(state | {"identity": state["identity"] | {"data": "a420fe5bc395e542"}})
+
+
+def test_a_state_notices_other_grammars_unless_it_is_older_than_that_check(rows):
+    stream = NumpyFIMStream(rows, **OPTIONS | {"fim": {"spans": "syntax", "language": "python"}})
+    state = json.loads(json.dumps(stream.state_dict()))
+    stream.load_state_dict(state)
+    state["identity"]["parser_versions"][1] = "0.0.1"
+    with pytest.raises(FIMError, match="parser_versions was"):
+        stream.load_state_dict(state)
+    del state["identity"]["parser_versions"]
+    stream.load_state_dict(state)

@@ -6,6 +6,7 @@ from nemo_fim.corpus.cleaning.names import reason_from_name
 from nemo_fim.corpus.cleaning.secrets import holds_secret
 from nemo_fim.corpus.languages import PROSE
 from nemo_fim.corpus.sources.records import Record, SourceOptions
+from nemo_fim.files.tables import LFS_POINTER
 
 OPTIONAL_REASONS = (
     "ignored",
@@ -35,6 +36,8 @@ def reason_to_skip(record: Record, content: bytes, options: SourceOptions) -> st
         return "empty"
     if len(content) > options.max_file_bytes:
         return "oversized"
+    if content.startswith(LFS_POINTER):
+        return "lfs_pointer"
     if record.path and (reason := reason_from_name(record.path, options.keep)):
         return reason
     checks = (

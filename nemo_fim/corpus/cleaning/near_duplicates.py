@@ -1,8 +1,9 @@
 """Near-duplicate files, by datasketch's MinHash over runs of five words."""
 
+import hashlib
 import re
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,21 +26,23 @@ def signature(content: bytes) -> NDArray[Any]:
     return minhash.hashvalues.astype(SIGNATURE_TYPE)
 
 
-class NearDuplicates:
-    def __init__(self, threshold: float) -> None:
-        self._threshold = threshold
-        # Candidates are checked afterwards, so the index is tuned to miss few.
-        self._index = _library().MinHashLSH(min(threshold, 0.95), PERMUTATIONS, weights=(0.05, 0.95))
-        self._signatures: list[NDArray[Any]] = []
+class Bands(NamedTuple):
+    """A signature is cut into bands. Only files that agree in a whole band are compared."""
 
-    def seen_or_add(self, values: NDArray[Any]) -> bool:
-        minhash = _empty_minhash().copy()
-        minhash.hashvalues[:] = values
-        if any((self._signatures[key] == values).mean() >= self._threshold for key in self._index.query(minhash)):
-            return True
-        self._index.insert(len(self._signatures), minhash, check_duplication=False)
-        self._signatures.append(values)
-        return False
+    number: int
+    width: int
+
+
+def bands_for(similarity: float) -> Bands:
+    # Candidates are checked afterwards, so the bands are tuned to miss few.
+    index = _library().MinHashLSH(min(similarity, 0.95), PERMUTATIONS, weights=(0.05, 0.95))
+    return Bands(index.b, index.r)
+
+
+def band_hashes(signatures: NDArray[Any], bands: Bands) -> NDArray[np.uint64]:
+    """A row for each signature, and a column for each band."""
+    factors = np.frombuffer(hashlib.shake_128(b"bands").digest(8 * bands.number * bands.width), "<u8") | np.uint64(1)
+    return (signatures[:, : len(factors)] * factors).reshape(-1, *bands).sum(axis=2)
 
 
 def _library() -> Any:

@@ -1,8 +1,9 @@
-"""Reads back what the shards wrote, as one numbered list of files."""
+"""Reads back what the shards wrote, as one numbered list of files, a block at a time."""
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,45 +11,106 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nemo_fim.corpus.cleaning.near_duplicates import PERMUTATIONS, SIGNATURE_TYPE
-from nemo_fim.corpus.preparing.shards import DETAILS, IDS, ROW, ROWS, SIGNATURES
+from nemo_fim.corpus.preparing.encoding import FileEncoder
+from nemo_fim.corpus.preparing.shards import DETAILS, SIGNATURES, STORED_FILE, STORED_FILES, StoredFile
+from nemo_fim.errors import FIMError
 
-_OPEN_FILES = 64
+BLOCK_FILES = 50_000
+"""A task of the merge holds about this many files."""
+_MOST_BLOCKS = 1024
+"""Each task reads a little from every block, so past this count the blocks grow instead."""
+_OPEN_FILES = 128
+_SIGNATURE_SIZE = PERMUTATIONS * SIGNATURE_TYPE.itemsize
 
 
-class EncodedFiles:
-    """Only `rows` is held in memory."""
+@dataclass(frozen=True)
+class Merge:
+    """What every task of the merge knows."""
 
-    def __init__(self, folders: Sequence[Path], dtype: np.dtype[Any]) -> None:
-        self.folders, self.dtype = folders, dtype
-        counts = [(folder / ROWS).stat().st_size // ROW.itemsize for folder in folders]
-        self.rows = np.concatenate([np.zeros(0, ROW), *(np.fromfile(folder / ROWS, ROW) for folder in folders)])
-        self._shard_of = np.repeat(np.arange(len(folders), dtype=np.int32), counts)
-        self._first_row = np.cumsum([0, *counts])
+    encoder: FileEncoder
+    folder: Path
+    """For the merge's own files. The shards' folders lie beside it."""
+
+    shard_names: list[str]
+    first_numbers: NDArray[np.int64]
+    """Of each shard's kept files, and then their count."""
+
+    block_size: int
+
+    @classmethod
+    def of(cls, encoder: FileEncoder, folder: Path, shard_names: list[str]) -> "Merge":
+        sizes = (os.path.getsize(folder.parent / name / STORED_FILES) for name in shard_names)
+        first_numbers = np.cumsum([0, *sizes]) // STORED_FILE.itemsize
+        return cls(
+            encoder, folder, shard_names, first_numbers, max(BLOCK_FILES, first_numbers.item(-1) // _MOST_BLOCKS)
+        )
+
+    @property
+    def files(self) -> int:
+        return self.first_numbers.item(-1)
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.files // self.block_size)
+
+    def shard_file(self, shard: int, name: str) -> Path:
+        return self.folder.parent / self.shard_names[shard] / name
+
+    def result(self, stage: str, index: int) -> Path:
+        return self.folder / f"{stage}-{index}"
+
+    def results(self, stage: str, count: int) -> Iterator[Path]:
+        return (self.result(stage, index) for index in range(count))
+
+    def block(self, index: int) -> NDArray[Any]:
+        """Its files, as STORED_FILE."""
+        start, stop = index * self.block_size, min((index + 1) * self.block_size, self.files)
+        parts = []
+        for shard in range(self.shard_of(start), self.shard_of(stop - 1) + 1):
+            first, following = self.first_numbers[shard : shard + 2].tolist()
+            offset = max(start - first, 0) * STORED_FILE.itemsize
+            count = min(stop, following) - max(start, first)
+            parts.append(np.fromfile(self.shard_file(shard, STORED_FILES), STORED_FILE, count, offset=offset))
+            parts[-1]["shard"] = shard
+        files = np.concatenate(parts)
+        files["number"] = np.arange(start, stop)
+        return files
+
+    def shard_of(self, numbers: Any) -> Any:
+        return self.first_numbers.searchsorted(numbers, "right") - 1
+
+
+def each_file(files: NDArray[Any]) -> Iterator[StoredFile]:
+    for start in range(0, len(files), 1000):
+        yield from map(StoredFile._make, files[start : start + 1000].tolist())
+
+
+class ShardReader:
+    """Reads from any shard's files, with a bounded number of them open."""
+
+    def __init__(self, merge: Merge) -> None:
+        self._merge = merge
         self._open: dict[tuple[int, str], int] = {}
 
-    def ids(self, file: int, named: bool) -> bytes:
-        named_size, bare_size, rest_size = (
-            length * self.dtype.itemsize for length in self.rows["lengths"][file].tolist()
-        )
-        content = self._read(file, IDS, self.rows["ids_at"][file], named_size + bare_size + rest_size)
-        return content[:named_size] + content[named_size + bare_size :] if named else content[named_size:]
+    def details(self, file: StoredFile) -> dict[str, Any]:
+        return json.loads(self.read(file.shard, DETAILS, file.details_at, file.details_size).decode())
 
-    def details(self, file: int) -> dict[str, Any]:
-        return json.loads(self._read(file, DETAILS, self.rows["details_at"][file], self.rows["details_size"][file]))
+    def signatures(self, numbers: NDArray[Any]) -> NDArray[Any]:
+        shards = self._merge.shard_of(numbers)
+        offsets = (numbers - self._merge.first_numbers[shards]) * _SIGNATURE_SIZE
+        places = zip(shards.tolist(), offsets.tolist(), strict=True)
+        content = b"".join(self.read(shard, SIGNATURES, offset, _SIGNATURE_SIZE) for shard, offset in places)
+        return np.frombuffer(content, SIGNATURE_TYPE).reshape(-1, PERMUTATIONS)
 
-    def signature(self, file: int) -> NDArray[Any]:
-        size = PERMUTATIONS * SIGNATURE_TYPE.itemsize
-        offset = (file - self._first_row[self._shard_of[file]]) * size
-        return np.frombuffer(self._read(file, SIGNATURES, offset, size), SIGNATURE_TYPE)
+    def read(self, shard: int, name: str, offset: int, size: int) -> bytes:
+        if (shard, name) not in self._open:
+            if len(self._open) >= _OPEN_FILES:
+                self.close()
+            self._open[shard, name] = os.open(self._merge.shard_file(shard, name), os.O_RDONLY)
+        if len(content := os.pread(self._open[shard, name], size, offset)) != size:
+            raise FIMError(f"{self._merge.shard_file(shard, name)} is cut off. Delete its folder, and run again.")
+        return content
 
     def close(self) -> None:
         while self._open:
             os.close(self._open.popitem()[1])
-
-    def _read(self, file: int, name: str, offset: int, size: int) -> bytes:
-        key = (self._shard_of.item(file), name)
-        if key not in self._open:
-            if len(self._open) >= _OPEN_FILES:
-                self.close()
-            self._open[key] = os.open(self.folders[key[0]] / name, os.O_RDONLY)
-        return os.pread(self._open[key], size, offset)

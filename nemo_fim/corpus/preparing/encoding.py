@@ -1,7 +1,7 @@
 """Cleans records and turns them into ids."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -10,15 +10,17 @@ from numpy.typing import NDArray
 
 from nemo_fim.corpus.cleaning.benchmarks import Solutions
 from nemo_fim.corpus.cleaning.filters import reason_to_skip
+from nemo_fim.corpus.instructions.rows import InstructionRow
 from nemo_fim.corpus.preparing.options import PrepareOptions
 from nemo_fim.corpus.sources.records import Record
+from nemo_fim.errors import FIMError
 from nemo_fim.formats.headers import File, Segment, encode_segments, file_segments, repository_segments
 from nemo_fim.formats.presets import Format
 from nemo_fim.tokenizer.bulk import BulkEncoder
 from nemo_fim.tokenizer.codec import Codec
 
 Ids = NDArray[Any]
-Piece = int | tuple[str, int]
+Stretch = int | tuple[str, int]
 """A special token, or text with its size in bytes."""
 
 NO_IDS = np.zeros(0, dtype=np.uint32)
@@ -30,6 +32,9 @@ class Cleaned(NamedTuple):
     digest: bytes
     """Equal for copies, whatever their line endings."""
 
+    row: InstructionRow | None = None
+    unused_fields: Collection[str] = ()
+
 
 class EncodedFile(NamedTuple):
     """Whether a repository's paths are written is drawn per document, so a file's start is kept both ways."""
@@ -40,8 +45,10 @@ class EncodedFile(NamedTuple):
     notes: tuple[str, ...]
     """Of `converted`, `truncated` and `lossy`."""
 
-    trained: tuple[int, ...] = ()
-    """For an instruction row, its entry in the file of trained ranges."""
+    answers: Sequence[tuple[int, int]] = ()
+    """For an instruction row, the start and stop of each."""
+
+    is_fim: bool = False
 
 
 def stable_hash(*key: object) -> int:
@@ -59,10 +66,21 @@ class FileEncoder:
         self._bulk = BulkEncoder(codec)
         self.solutions = Solutions(options.decontaminate, options.sources.retries)
 
+    @property
+    def fingerprint(self) -> object:
+        """What the ids depend on, beside the options."""
+        return self.tokenizer.fingerprint
+
     def clean(self, record: Record) -> Cleaned | str:
         """The record with its bytes, or the reason to skip it."""
         if record.skipped:
             return record.skipped
+        if record.instruction:
+            raise FIMError(
+                f"{record.instruction[0]} is an instruction row, where code was expected. Prepare the two apart, "
+                "or give the rows to InstructionDataset or `lora --instructions`. To take one of their fields "
+                "as plain text, name it with --text-field."
+            )
         try:
             content = record.text.encode()
         except UnicodeEncodeError:
@@ -111,9 +129,9 @@ class FileEncoder:
                 return "oversized"
             parts = self._encode_parts(self._parts(file._replace(content=kept)))
 
-    def _parts(self, file: Cleaned) -> list[list[Piece]]:
+    def _parts(self, file: Cleaned) -> list[list[Stretch]]:
         """The three parts of an EncodedFile."""
-        record, content, digest = file
+        record, content, digest = file[:3]
         if not self.joins_files:
             fields: list[Any] = [record.repository, record.path, record.stars]
             rate = self.format.header_rate if self.options.headers and self.format.file_header else 0
@@ -121,32 +139,37 @@ class FileEncoder:
                 value if value is not None and chance(self.options.seed, index, digest) < rate else None
                 for index, value in enumerate(fields)
             ]
-            return [[], [], self._pieces(file_segments(content.decode(), *shown))]
+            return [[], [], self._stretches(file_segments(content.decode(), *shown))]
         seam = self._bulk.codec.first_seam(content)
         starts = (
             repository_segments(self.format, None, [File(path, content[:seam].decode())])
             for path in (record.path, None)
         )
-        return [*map(self._pieces, starts), [(content[seam:].decode(), len(content) - seam)]]
+        return [*map(self._stretches, starts), [(content[seam:].decode(), len(content) - seam)]]
 
-    def _pieces(self, segments: list[Segment]) -> list[Piece]:
-        pieces: list[Piece] = []
+    def _stretches(self, segments: list[Segment]) -> list[Stretch]:
+        stretches: list[Stretch] = []
         for segment in segments:
             if isinstance(segment, str):
-                dummy = self._bulk.codec.dummy_space(content := segment.encode(), follows_special=bool(pieces))
-                pieces.append((dummy.decode() + segment, len(dummy) + len(content)))
+                dummy = self._bulk.codec.dummy_space(content := segment.encode(), follows_special=bool(stretches))
+                stretches.append((dummy.decode() + segment, len(dummy) + len(content)))
             else:
-                pieces.append(self.tokenizer.token_id(segment[0]) or 0)
-        return pieces
+                stretches.append(self.tokenizer.token_id(segment[0]) or 0)
+        return stretches
 
-    def _encode_parts(self, parts: list[list[Piece]]) -> list[tuple[Ids, bool]]:
+    def _encode_parts(self, parts: list[list[Stretch]]) -> list[tuple[Ids, bool]]:
         """Each part's ids, and whether they spell all its text."""
-        texts = iter(self._bulk.encode_batch([piece for part in parts for piece in part if isinstance(piece, tuple)]))
+        texts = iter(
+            self._bulk.encode_batch([stretch for part in parts for stretch in part if isinstance(stretch, tuple)])
+        )
 
-        def joined(part: list[Piece]) -> tuple[Ids, bool]:
+        def joined(part: list[Stretch]) -> tuple[Ids, bool]:
             encoded = [
-                next(texts) if isinstance(piece, tuple) else (np.array([piece], np.uint32), True) for piece in part
+                next(texts) if isinstance(stretch, tuple) else (np.array([stretch], np.uint32), True)
+                for stretch in part
             ]
+            if len(encoded) == 1:
+                return encoded[0]
             return np.concatenate([ids for ids, _ in encoded]), all(is_whole for _, is_whole in encoded)
 
         return [joined(part) if part else (NO_IDS, True) for part in parts]

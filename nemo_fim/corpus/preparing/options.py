@@ -18,6 +18,8 @@ class PrepareOptions:
     valid_fraction: float = 0.02
     valid_paths: tuple[str, ...] = ()
     seed: int = 0
-    template: str = "deepseek"
+    template: str | None = None
+    """Set for instruction rows."""
+
     system: str | None = None
     long_rows: str = "skip"

@@ -1,41 +1,29 @@
-"""Plan the shards, encode those that are not done, merge them, publish."""
+"""List the sources, encode the shards that are not done, merge them, publish."""
 
-import hashlib
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nemo_fim.corpus.preparing.description import OUTPUT_NAMES, describe_settings, write_description
+from nemo_fim.corpus.preparing.encoded import Merge
 from nemo_fim.corpus.preparing.encoding import FileEncoder
-from nemo_fim.corpus.preparing.executors import Task, run_locally, run_on_dask
+from nemo_fim.corpus.preparing.executors import Execution, Runner, Task, save_context
 from nemo_fim.corpus.preparing.instructions import InstructionEncoder
-from nemo_fim.corpus.preparing.merging import OUTPUT_NAMES, describe_settings, merge
+from nemo_fim.corpus.preparing.listing import Lister, Listing, digest
+from nemo_fim.corpus.preparing.merging import run_merge
 from nemo_fim.corpus.preparing.options import PrepareOptions
-from nemo_fim.corpus.preparing.shards import save_encoder
+from nemo_fim.corpus.preparing.shards import encode_shard
 from nemo_fim.corpus.preparing.workspace import Workspace
-from nemo_fim.corpus.sources.planning import plan_source
+from nemo_fim.corpus.preparing.writing import STAGED
 from nemo_fim.errors import FIMError
 from nemo_fim.formats.presets import FORMATS
 from nemo_fim.formats.resolver import resolve, with_format
 from nemo_fim.formats.vocabulary import bind
-from nemo_fim.progress import progress
 from nemo_fim.tokenizer.adapter import Tokenizer
-from nemo_fim.version import __version__
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Execution:
-    """How the work is spread. It never changes the output."""
-
-    workers: int = 1
-    scheduler: str | None = None
-    share: tuple[int, int] | None = None
-    """Encode only share I of N, counted from 0, and do not merge."""
-
-    merge_only: bool = False
 
 
 def prepare(
@@ -48,57 +36,59 @@ def prepare(
 ) -> dict[str, Any]:
     """Returns the manifest, or for one share the count of its shards."""
     tokenizer, added = with_format(tokenizer, options.format, options.headers)
-    vocabulary = bind(resolve(options.format, tokenizer), tokenizer)
-    if options.sources.instructions:
-        encoder: FileEncoder = InstructionEncoder(vocabulary.codec, options)
-    else:
-        encoder = FileEncoder(vocabulary.codec, FORMATS[options.format], options)
-    workspace = Workspace(out)
-    with workspace.locked(shared=execution.share is not None):
+    workspace, share = Workspace(out), execution.share
+    with workspace.locked(shared=share is not None), Runner(execution) as runner:
+        lister = Lister(sources, valid_sources, options.sources, workspace.folder)
         try:
-            tasks = _plan(sources, valid_sources, encoder, workspace.folder)
+            # The run that publishes always lists, so a source that has changed since the shares ran is noticed.
+            listing = lister.listing(may_be_saved=share is not None)
+            encoder = _encoder(tokenizer, options, listing)
+            tasks = _tasks(listing, encoder, lister.folder)
+            own_tasks = tasks[share[0] :: share[1]] if share and not execution.merge_only else tasks
+            _encode(own_tasks, runner, execution.merge_only)
         except FIMError:
-            if execution.share is None and len(list(workspace.folder.iterdir())) == 1:
+            lister.forget()  # the user may mend the source
+            if share is None and not any(workspace.folder.glob("*.shard")):
                 workspace.remove()
             raise
-        if execution.share:
-            tasks = tasks[execution.share[0] :: execution.share[1]]
-        _encode([task for task in tasks if not task[2].exists()], len(tasks), execution)
-        if execution.share:
+        if share and not execution.merge_only:
+            return {"shards": len(own_tasks)}
+        names = [task.result.name for task in tasks]
+        merge = Merge.of(encoder, workspace.folder / f"{digest(describe_settings(encoder), names)}.merge", names)
+        merged = run_merge(merge, runner)
+        if share:
             return {"shards": len(tasks)}
-        manifest = merge([folder for _encoder, _shard, folder in tasks], encoder, added, workspace.stage())
-        workspace.publish(OUTPUT_NAMES)
+        manifest = write_description(merge, merged, added)
+        workspace.publish(merge.folder / STAGED, OUTPUT_NAMES)
         workspace.remove()
         return manifest
 
 
-def _plan(sources: Sequence[str], valid_sources: Sequence[str], encoder: FileEncoder, work: Path) -> list[Task]:
+def _encoder(tokenizer: Tokenizer, options: PrepareOptions, listing: Listing) -> FileEncoder:
+    codec = bind(resolve(options.format, tokenizer), tokenizer).codec
+    if listing.holds_instructions or options.template:
+        return InstructionEncoder(codec, replace(options, template=options.template or "deepseek"))
+    return FileEncoder(codec, FORMATS[options.format], options)
+
+
+def _tasks(listing: Listing, encoder: FileEncoder, listed: Path) -> list[Task]:
     """A shard's folder is named after all that its content depends on, so stale work is never taken up."""
-    options = encoder.options.sources
-    shards = [shard for source in sources for shard in plan_source(source, options, "train" if valid_sources else None)]
-    shards += [shard for source in valid_sources for shard in plan_source(source, options, "valid")]
-    job = _digest(__version__, encoder.tokenizer.fingerprint, describe_settings(encoder))
-    encoder_file = work / f"{_digest(job, options.retries, options.cache_dir)}.encoder"
-    save_encoder(encoder, encoder_file)
-    return [(encoder_file, shard, work / _digest(job, shard)) for shard in shards]
+    work, sources = listed.parent, encoder.options.sources
+    job = digest(encoder.fingerprint, describe_settings(encoder))
+    context = save_context(encoder, work / f"{digest(job, sources.retries, sources.cache_dir)}.encoder")
+    return [
+        Task(encode_shard, context, listed / name, work / f"{digest(job, name)}.shard", size + 1)
+        for name, size in listing.shards
+    ]
 
 
-def _digest(*values: object) -> str:
-    return hashlib.sha256(ascii(values).encode()).hexdigest()[:32]
-
-
-def _encode(pending: list[Task], total: int, execution: Execution) -> None:
-    if execution.merge_only and pending:
+def _encode(tasks: list[Task], runner: Runner, must_be_done: bool) -> None:
+    pending = [task for task in tasks if not task.result.exists()]
+    if must_be_done and pending:
         raise FIMError(
-            f"{len(pending)} of {total} shards are not encoded, or their inputs have changed. "
+            f"{len(pending)} of {len(tasks)} shards are not encoded, or their inputs have changed. "
             "Run every --shard I/N with these same arguments, or leave --merge out to finish them here."
         )
-    if len(pending) < total and not execution.merge_only:
-        logger.info("Resuming: %d of %d shards were already done.", total - len(pending), total)
-    pending = list({task[2]: task for task in pending}.values())  # a source may be named twice
-    finished = (
-        run_on_dask(pending, execution.scheduler) if execution.scheduler else run_locally(pending, execution.workers)
-    )
-    with progress("Encoding", sum(shard.size + 1 for _encoder, shard, _folder in pending)) as advance:
-        for size in finished:
-            advance(size + 1)
+    if len(pending) < len(tasks) and not must_be_done:
+        logger.info("Resuming: %d of %d shards were already done.", len(tasks) - len(pending), len(tasks))
+    runner.run("Encoding", list({task.result: task for task in pending}.values()))  # a source may be named twice

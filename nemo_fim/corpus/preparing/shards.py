@@ -1,110 +1,133 @@
-"""The pure function of one shard, and the files that it leaves for the merge."""
+"""Encodes one shard, and defines the files that this leaves for the merge."""
 
 import hashlib
 import json
-import os
-import pickle
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nemo_fim.corpus.cleaning.near_duplicates import signature
 from nemo_fim.corpus.indexed import token_type
-from nemo_fim.corpus.preparing.encoding import FileEncoder, stable_hash
+from nemo_fim.corpus.preparing.encoding import Cleaned, EncodedFile, FileEncoder, stable_hash
+from nemo_fim.corpus.preparing.listing import load_shard
 from nemo_fim.corpus.sources.paths import patterns
-from nemo_fim.corpus.sources.records import Shard
-from nemo_fim.files.atomic import written_whole
+from nemo_fim.corpus.sources.records import Record
 
-HASHED, TRAIN, VALID = range(3)
-ROW = np.dtype(
-    [
-        ("digest", "<u8", 2),
-        ("repository", "<u8"),  # a hash of its name, or 0 for none
-        ("ids_at", "<i8"),
-        ("lengths", "<i4", 3),  # of an EncodedFile's three parts, which are stored in that order
-        ("details_at", "<i8"),
-        ("details_size", "<i4"),
-        ("split", "u1"),
-        ("draw", "<f8"),
-    ]
+UNDECIDED, TRAIN, VALID, DUPLICATE, NEAR_DUPLICATE = range(5)
+"""What becomes of a kept file."""
+IDS, STORED_FILES, DETAILS, SIGNATURES, SKIPPED, SUMMARY = "ids", "files", "details", "signatures", "skipped", "summary"
+_BATCH_BYTES, _BATCH_RECORDS = 500_000, 1000
+
+
+class StoredFile(NamedTuple):
+    """Where a kept file lies in its shard's folder, and what the merge must know of it."""
+
+    shard: int
+    number: int
+    """Among the kept files of all shards. Both are 0 until the merge reads them."""
+
+    digest_start: int
+    digest_end: int
+    repository: int
+    """A hash of its name, or 0 for none."""
+
+    ids_at: int
+    named_length: int
+    bare_length: int
+    rest_length: int
+    """Of an EncodedFile's three parts, which are stored in that order."""
+
+    details_at: int
+    details_size: int
+    split: int
+    draw: float
+    """It is held out if this is below the validation fraction, unless its repository's draw decides."""
+
+
+STORED_FILE = np.dtype(
+    list(zip(StoredFile._fields, "<i4 <i8 <u8 <u8 <u8 <i8 <i4 <i4 <i4 <i8 <i4 u1 <f8".split(), strict=True))  # noqa: SIM905
 )
-"""One per kept file."""
-IDS, ROWS, DETAILS, SIGNATURES, SKIPPED, FINGERPRINT = "ids", "rows", "details", "signatures", "skipped", "fingerprint"
-
-
-def encode_shard(encoder_file: Path, shard: Shard, folder: Path) -> int:
-    """Writes `folder` whole or not at all, with the same bytes wherever it runs. Returns the shard's size."""
-    # A worker that was given up for lost may finish the same shard.
-    with written_whole(folder, overwrite=False) as partial, ExitStack() as stack:
-        partial.mkdir()
-        names = (IDS, ROWS, DETAILS, SIGNATURES, SKIPPED, FINGERPRINT)
-        files: dict[str, BinaryIO] = {name: stack.enter_context((partial / name).open("wb")) for name in names}
-        _write(_encoders.get(encoder_file) or _load_encoder(encoder_file), shard, files)
-        for file in files.values():
-            file.flush()
-            if file.tell():
-                os.fsync(file.fileno())
-    return shard.size
-
-
-_encoders: dict[Path, FileEncoder] = {}
-
-
-def save_encoder(encoder: FileEncoder, path: Path) -> None:
-    """For workers. This process goes on using the one that it has."""
-    with written_whole(path) as partial:
-        partial.write_bytes(pickle.dumps(encoder))
-    _encoders.clear()
-    _encoders[path] = encoder
-
-
-@lru_cache(maxsize=1)
-def _load_encoder(path: Path) -> FileEncoder:
-    return pickle.loads(path.read_bytes())
 
 
 def json_line(**fields: object) -> bytes:
     return json.dumps(fields).encode() + b"\n"
 
 
-def _write(encoder: FileEncoder, shard: Shard, files: dict[str, BinaryIO]) -> None:
-    options, dtype = encoder.options, token_type(encoder.tokenizer.vocab_size)
-    own_split = {None: HASHED, "train": TRAIN, "valid": VALID}[shard.split]
-    fingerprint = hashlib.sha256()
-    for record in shard.read(options.sources):
-        cleaned = encoder.clean(record)
-        encoded = cleaned if isinstance(cleaned, str) else encoder.encode([cleaned])[0]
-        if isinstance(cleaned, str) or isinstance(encoded, str):
-            fields = {"fields": record.fields} if record.fields and not files[SKIPPED].tell() else {}
-            files[SKIPPED].write(json_line(name=record.name, reason=encoded, **fields))
-            continue
-        details = json_line(
-            name=record.name,
-            repository=record.repository,
-            path=record.path,
-            language=record.language,
-            notes=encoded.notes,
-            **({"trained": encoded.trained} if encoded.trained else {}),
-        )
-        is_held_out = options.valid_paths and record.path and patterns(options.valid_paths).match_file(record.path)
-        parts = (encoded.named_start, encoded.bare_start, encoded.rest)
-        row = (
-            np.frombuffer(cleaned.digest, "<u8"),
-            stable_hash(record.repository) if record.repository else 0,
-            files[IDS].tell(),
-            [len(part) for part in parts],
-            files[DETAILS].tell(),
-            len(details),
-            VALID if is_held_out else own_split,
-            encoder.split_draw(cleaned),
-        )
-        files[ROWS].write(np.array([row], dtype=ROW).tobytes())
-        files[IDS].write(np.concatenate(parts).astype(dtype).tobytes())
-        files[DETAILS].write(details)
-        if options.near_duplicates:
-            files[SIGNATURES].write(signature(cleaned.content).tobytes())
-        fingerprint.update(cleaned.digest + details)
-    files[FINGERPRINT].write(fingerprint.digest())
+def encode_shard(encoder: FileEncoder, shard_file: Path, folder: Path) -> None:
+    """Writes the same bytes wherever it runs."""
+    shard, options, dtype = load_shard(shard_file), encoder.options, token_type(encoder.tokenizer.vocab_size)
+    own_split = {None: UNDECIDED, "train": TRAIN, "valid": VALID}[shard.split]
+    fingerprint, skipped, unused, seen_fields = hashlib.sha256(), Counter[str](), Counter[str](), ()
+    ids_at = details_at = 0
+    folder.mkdir()
+    with ExitStack() as stack:
+        names = (IDS, STORED_FILES, DETAILS, SIGNATURES, SKIPPED)
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
+        for batch in _batches(encoder, shard.read(options.sources)):
+            results = iter(encoder.encode([each for each in batch if isinstance(each, Cleaned)]))
+            stored: list[StoredFile] = []
+            ids: list[Any] = []
+            for each in batch:
+                record, encoded = (each.record, next(results)) if isinstance(each, Cleaned) else (each, each.skipped)
+                if not (isinstance(each, Cleaned) and isinstance(encoded, EncodedFile)):
+                    skipped[str(encoded)] += 1
+                    seen_fields = seen_fields or record.fields  # type: ignore[assignment]
+                    files[SKIPPED].write(json_line(name=record.name, reason=encoded))
+                    continue
+                details = _details(record, encoded)
+                is_held_out = options.valid_paths and patterns(options.valid_paths).match_file(record.path or "")
+                lengths = len(encoded.named_start), len(encoded.bare_start), len(encoded.rest)
+                stored.append(
+                    StoredFile(
+                        0,
+                        0,
+                        int.from_bytes(each.digest[:8], "little"),
+                        int.from_bytes(each.digest[8:], "little"),
+                        stable_hash(record.repository) if record.repository else 0,
+                        ids_at,
+                        *lengths,
+                        details_at,
+                        len(details),
+                        VALID if record.path and is_held_out else own_split,
+                        encoder.split_draw(each),
+                    )
+                )
+                ids += encoded[:3]
+                ids_at += sum(lengths) * dtype.itemsize
+                details_at += files[DETAILS].write(details)
+                if options.near_duplicates:
+                    files[SIGNATURES].write(signature(each.content).tobytes())
+                if each.unused_fields:
+                    unused.update(each.unused_fields)
+                fingerprint.update(each.digest + details)
+            if stored:
+                files[STORED_FILES].write(np.array(stored, STORED_FILE).tobytes())
+                files[IDS].write(np.concatenate(ids, dtype=dtype, casting="unsafe").tobytes())
+    summary = json_line(fingerprint=fingerprint.hexdigest(), skipped=skipped, unused=unused, fields=seen_fields)
+    (folder / SUMMARY).write_bytes(summary)
+
+
+def _batches(encoder: FileEncoder, records: Iterable[Record]) -> Iterator[list[Cleaned | Record]]:
+    """A skipped record stays in its place, without its text."""
+    batch: list[Cleaned | Record] = []
+    size = 0
+    for record in records:
+        if isinstance(cleaned := encoder.clean(record), str):
+            batch.append(Record(record.name, skipped=cleaned, fields=record.fields))
+        else:
+            batch.append(cleaned)
+            size += len(cleaned.content)
+        if size >= _BATCH_BYTES or len(batch) == _BATCH_RECORDS:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _details(record: Record, encoded: EncodedFile) -> bytes:
+    about = {"name": record.name, "repository": record.repository, "path": record.path, "language": record.language}
+    answers = {"answers": encoded.answers, "is_fim": encoded.is_fim} if encoded.answers else {}
+    return json_line(**about, notes=encoded.notes, **answers)

@@ -20,7 +20,8 @@ class Workspace:
     def __init__(self, out: Path) -> None:
         self.out = Path(os.path.realpath(out))
         self.folder = self.out.with_name(f".{self.out.name}{WORK_SUFFIX}") if self.out.name else self.out
-        self._staged, self._previous = self.folder / "staged", self.folder / "previous"
+        self._staged, self._previous = self.folder / "publishing" / "output", self.folder / "previous"
+        self._discarded = self.out.parent / f".{self.out.name}.done{WORK_SUFFIX}"
 
     @contextmanager
     def locked(self, shared: bool) -> Iterator[None]:
@@ -51,13 +52,12 @@ class Workspace:
                 self._previous.rename(self.out)  # an earlier run was killed between its two renames
             yield
 
-    def stage(self) -> Path:
-        for leftover in (self._staged, self._previous):
+    def publish(self, finished: Path, our_names: Collection[str]) -> None:
+        """The folder around `finished` is given up first, so that no rerun takes its notes for true."""
+        for leftover in (self._staged.parent, self._previous):
             shutil.rmtree(leftover, ignore_errors=True)
-        self._staged.mkdir()
-        return self._staged
-
-    def publish(self, our_names: Collection[str]) -> None:
+        finished.parent.rename(self._staged.parent)
+        (self._staged.parent / finished.name).rename(self._staged)
         for path in (*self._staged.rglob("*"), self._staged):
             descriptor = os.open(path, os.O_RDONLY)
             try:
@@ -77,7 +77,11 @@ class Workspace:
             self._staged.rename(self.out)
 
     def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        """Renamed first: a kill would otherwise leave shards that seem done and lack some of their files."""
+        shutil.rmtree(self._discarded, ignore_errors=True)
+        with suppress(OSError):
+            self.folder.rename(self._discarded)
+        shutil.rmtree(self._discarded, ignore_errors=True)
 
     def _check_replaceable(self) -> None:
         if not self.out.exists():

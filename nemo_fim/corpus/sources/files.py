@@ -1,18 +1,21 @@
 """Sources with one source file per file."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from nemo_fim.corpus.cleaning.names import reason_from_name
 from nemo_fim.corpus.languages import language_of
-from nemo_fim.corpus.sources.paths import is_excluded
-from nemo_fim.corpus.sources.records import Record, SourceOptions
+from nemo_fim.corpus.sources.fields import finished
+from nemo_fim.corpus.sources.notebooks import is_notebook
+from nemo_fim.corpus.sources.records import LARGEST_FILE, Record, SourceOptions
 from nemo_fim.corpus.sources.table_shards import SHARD_BYTES
 from nemo_fim.files.decoding import decode, is_binary
-from nemo_fim.files.network import filesystem, is_remote, retried
+from nemo_fim.files.network import retried
+from nemo_fim.files.streams import COMPRESSIONS, open_bytes
 
 _FILES_PER_SHARD = 2000
+_ARCHIVES = (".zip", ".tar", ".tgz", ".7z", ".rar", *COMPRESSIONS)
 
 
 class Entry(NamedTuple):
@@ -40,43 +43,65 @@ class FileShard:
         return [(entry.within_source, entry.size) for entry in self.entries]
 
 
-def file_shards(entries: Iterable[Entry], options: SourceOptions, split: str | None) -> list[FileShard]:
-    shards, held, size = [], [], 0
+def file_shards(
+    entries: Iterable[Entry],
+    options: SourceOptions,
+    split: str | None,
+    holds_rows: Callable[[Entry], bool] = lambda entry: False,
+) -> Iterator[FileShard]:
+    held, size = [], 0
     for entry in entries:
-        entry = entry._replace(skipped=entry.skipped or _reason_before_reading(entry, options))
-        held.append(entry)
+        if not entry.skipped and (reason := _reason_before_reading(entry, options)):
+            entry = entry._replace(skipped=reason)
+        # Stored stream states depend on where shards end, so a file that is left out below still counts.
         size += 0 if entry.skipped else entry.size
+        held.append(entry._replace(skipped="rows") if holds_rows(entry) else entry)
         if size >= SHARD_BYTES or len(held) == _FILES_PER_SHARD:
-            shards.append(FileShard(tuple(held), size, split))
+            yield FileShard(tuple(held), size, split)
             held, size = [], 0
-    return [*shards, FileShard(tuple(held), size, split)] if held else shards
+    if held:
+        yield FileShard(tuple(held), size, split)
+
+
+def is_archive(path: str) -> bool:
+    return path.lower().endswith(_ARCHIVES)
 
 
 def _reason_before_reading(entry: Entry, options: SourceOptions) -> str | None:
-    if is_excluded(entry.within_source, options):
+    if options.excludes(entry.within_source):
         return "excluded"
-    return reason_from_name(entry.path, options.keep) or ("oversized" if entry.size > options.max_file_bytes else None)
+    if reason := reason_from_name(entry.path, options.keep):
+        return reason
+    if is_notebook(entry.path):  # most of one is output, and only its cells can tell its language
+        return "oversized" if entry.size > LARGEST_FILE else None
+    if options.languages and language_of(entry.path) not in options.languages:
+        return "language"
+    return "oversized" if entry.size > options.max_file_bytes else None
 
 
 def _record(entry: Entry, options: SourceOptions) -> Record:
-    record = Record(f"{entry.repository}/{entry.path}", skipped=entry.skipped)
-    if record.skipped:
-        return record
+    name = f"{entry.repository}/{entry.path}"
+    if entry.skipped in (None, "oversized") and is_archive(entry.path):
+        return Record(name, skipped="archive")
+    if entry.skipped:
+        return Record(name, skipped=entry.skipped)
 
     def read() -> bytes:
-        if is_remote(entry.url):
-            fs, path = filesystem(entry.url)
-            return fs.cat_file(path)
-        with open(entry.url, "rb") as file:
+        with open_bytes(entry.url, options.retries) as file:
             return file.read()
 
-    content = retried(entry.url, options.retries, read)
-    decoded = decode(content)
-    if is_binary(content):
+    content, encoding = retried(entry.url, options.retries, read), options.encoding_of(entry.within_source)
+    decoded = decode(content, encoding)
+    # Text in UTF-16 has NUL bytes until it is decoded.
+    if is_binary(decoded[0].encode(errors="replace") if decoded and decoded[1] else content):
         if "binary" not in options.keep:
-            return record._replace(skipped="binary")
+            return Record(name, skipped="binary")
         decoded = decoded or (content.decode("latin-1"), True)
-    if decoded is None and "encoding" not in options.keep:
-        return record._replace(skipped="encoding")
-    text, converted = decoded or (content.decode(errors="replace"), True)
-    return Record(record.name, text, None, entry.path, entry.repository, None, language_of(entry.path), converted)
+    if decoded is None and "encoding" in options.keep and (replaced := decode(content, encoding, "replace")):
+        decoded = replaced[0], True
+    if decoded is None:
+        return Record(name, skipped="encoding")
+    text, converted = decoded
+    return finished(
+        Record(name, text, None, entry.path, entry.repository, None, language_of(entry.path), converted), options
+    )

@@ -85,7 +85,7 @@ def _ignores(rules: list[_Rules], path: str) -> bool:
 def _rules_in(folder: Path) -> list[_Rules]:
     lines: list[str] = []
     for file in (folder / ".git" / "info" / "exclude", folder / ".gitignore"):
-        if os.path.isfile(file) and (decoded := decode(file.read_bytes())):
+        if os.path.isfile(file) and (decoded := decode(file.read_bytes(), errors="replace")):
             lines += filter(_is_pattern, decoded[0].splitlines())
     return [_Rules(_with_slash(folder), pathspec.GitIgnoreSpec.from_lines(lines))] if lines else []
 

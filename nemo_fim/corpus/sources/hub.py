@@ -1,19 +1,22 @@
 """Data sets on the Hugging Face Hub, streamed at one revision."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from nemo_fim.corpus.sources.fields import meaning_of, to_record, with_known_names
 from nemo_fim.corpus.sources.records import Record, Shard, SourceOptions
-from nemo_fim.corpus.sources.table_shards import RowShard, text_field, to_record
+from nemo_fim.corpus.sources.table_shards import RowShard
 from nemo_fim.errors import FIMError, require
 from nemo_fim.files.network import retried, retrying
-from nemo_fim.files.tables import is_table
 
 _VALIDATION_NAMES = ("validation", "valid", "val", "dev")
 _UNKNOWN_SIZE = 100_000_000
+_READ_DIRECTLY = re.compile(r"\.((jsonl?|ndjson)(\.gz|\.zstd?)?|parquet|pq)$", re.IGNORECASE)
+"""Other formats are left to the datasets library, since the card may say how to read them."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class HubFileShard(RowShard):
 
 @dataclass(frozen=True)
 class HubSplitShard:
-    """A whole split in a format that only the datasets library reads, such as Arrow, CSV or text."""
+    """A whole split that the datasets library reads, such as one in Arrow, CSV or text."""
 
     dataset: str
     commit: str
@@ -51,12 +54,12 @@ class HubSplitShard:
         return self.dataset, self.commit, self.name
 
     def _read(self, options: SourceOptions) -> Iterator[Record]:
-        field, rows = options.text_field, _builder(self.dataset, self.commit, options).as_streaming_dataset(self.name)
+        meaning, rows = None, _builder(self.dataset, self.commit, options).as_streaming_dataset(self.name)
         try:
-            for number, row in enumerate(rows, 1):
+            for number, row in enumerate((with_known_names(row, options) for row in rows), 1):
                 where = f"{self.dataset}, {self.name} row {number},"
-                field = text_field(row, field, where)
-                yield to_record(row, field, f"{self.dataset}/{self.name}:{number}", where, options)
+                meaning = meaning or meaning_of(row, options, where)
+                yield to_record(row, meaning, f"{self.dataset}/{self.name}:{number}", where, options)
         except FIMError:
             raise
         except ValueError as error:
@@ -83,7 +86,7 @@ def hub_shards(dataset: str, options: SourceOptions, split: str | None) -> list[
         )
     shards: list[Shard] = []
     for name, role in roles.items():
-        if all(map(is_table, files[name])):
+        if all(map(_READ_DIRECTLY.search, files[name])):
             names = (url.removeprefix("hf://datasets/").replace(f"@{commit}", "") for url in files[name])
             shards += (
                 HubFileShard(*pair, commit, _UNKNOWN_SIZE, role if role == "valid" else split or role)

@@ -4,7 +4,6 @@ from functools import cache
 
 import pathspec
 
-from nemo_fim.corpus.sources.records import SourceOptions
 from nemo_fim.errors import FIMError
 
 
@@ -14,9 +13,3 @@ def patterns(lines: tuple[str, ...]) -> pathspec.GitIgnoreSpec:
         return pathspec.GitIgnoreSpec.from_lines(line.removeprefix("./") for line in lines)
     except ValueError as error:
         raise FIMError(f"{error}. Patterns are written as in .gitignore, such as '*.py' or 'tests/'.") from None
-
-
-def is_excluded(path: str, options: SourceOptions) -> bool:
-    if options.include and not patterns(options.include).match_file(path):
-        return True
-    return bool(options.exclude) and patterns(options.exclude).match_file(path)

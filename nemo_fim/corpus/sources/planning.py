@@ -2,27 +2,29 @@
 
 import glob
 import itertools
-import logging
 import os
+import pickle
 import posixpath
 import re
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
-from nemo_fim.corpus.languages import NOT_CODE, language_of
-from nemo_fim.corpus.sources.files import Entry, file_shards
+from nemo_fim.corpus.languages import language_of
+from nemo_fim.corpus.sources.files import Entry, file_shards, is_archive
+from nemo_fim.corpus.sources.files_or_rows import LeftOut, is_left_among_files, row_files
 from nemo_fim.corpus.sources.folders import stamped, walk
 from nemo_fim.corpus.sources.hub import hub_shards
 from nemo_fim.corpus.sources.paths import patterns
 from nemo_fim.corpus.sources.records import Record, Shard, SourceOptions
-from nemo_fim.corpus.sources.table_shards import has_text_rows, row_shards
+from nemo_fim.corpus.sources.table_shards import LineCounter, row_shards
 from nemo_fim.errors import FIMError, nearest
-from nemo_fim.files.network import filesystem, is_remote, redacted, retried
+from nemo_fim.files.network import filesystem, is_remote, printable, redacted, retried
 from nemo_fim.files.tables import is_table
 
-logger = logging.getLogger(__name__)
-
+_LISTING_IN_MEMORY = 4_000_000
 _HUB_NAME = re.compile(r"(?:hf:|hf://datasets/)([\w.-]+(?:/[\w.-]+)?)/?")
 _VALIDATION_FILE = re.compile(r"(^|[/._-])(validation|valid|val)([/._-]|$)")
 _TRAINING_FILE = re.compile(r"(^|[/._-])train([/._-]|$)")
@@ -45,35 +47,39 @@ class LimitedShard:
         return [shard.identity() for shard in self.shards]
 
     def _read(self, options: SourceOptions) -> Iterator[Record]:
-        remaining = options.limit or 0
-        for record in itertools.chain.from_iterable(shard.read(options) for shard in self.shards):
+        remaining, shards = options.limit or 0, map(LineCounter().numbered, self.shards)
+        for record in itertools.chain.from_iterable(shard.read(options) for shard in shards):
             yield record
             if not (remaining := remaining - (record.skipped is None)):
                 return
 
 
-def plan_source(source: str, options: SourceOptions, split: str | None = None) -> list[Shard]:
+def plan_source(source: str, options: SourceOptions, split: str | None = None) -> Iterator[Shard]:
     """The same shards in the same order on every machine. `split` is set when the user names validation data."""
     local = os.path.expanduser(source.removeprefix("file://"))
+    shards: Iterable[Shard]
     if os.path.lexists(local):
-        shards = _shards(_local_entries(Path(os.path.abspath(local)), options), options, split, os.path.isdir(local))
+        entries = _local_entries(Path(os.path.abspath(local)), options)
+        shards = _shards(source, entries, options, split, is_one_file=not os.path.isdir(local))
     elif named := _HUB_NAME.fullmatch(source):
         shards = hub_shards(named[1], options, split)
     elif is_remote(source):
-        shards = _shards(retried(source, options.retries, lambda: _remote_entries(source)), options, split, True)
-    elif entries := _matching_entries(local, options):
-        shards = _shards(entries, options, split, True)
+        listed = retried(source, options.retries, lambda: _remote_entries(source))
+        shards = _shards(source, listed, options, split, is_one_file=listed[0].url == source)
+    elif first := next(matches := _matching_entries(local, options), None):
+        shards = _shards(source, itertools.chain([first], matches), options, split, is_one_file=False)
     elif _looks_like_a_hub_name(source):
         shards = hub_shards(source, options, split)
     else:
         siblings = glob.glob(os.path.join(glob.escape(os.path.dirname(local)), "*"))
         raise FIMError(
-            f"{source} matches no file or folder.{nearest(local, siblings, 0.8)} For a Hub data set, write hf:NAME."
+            f"{printable(source)} matches no file or folder.{nearest(local, siblings, 0.8)} "
+            "For a Hub data set, write hf:NAME."
         )
     if options.limit is None:
-        return shards
+        return iter(shards)
     groups = [tuple(group) for _split, group in itertools.groupby(sorted(shards, key=_split_of), _split_of)]
-    return [LimitedShard(group, group[0].size, group[0].split) for group in groups]
+    return (LimitedShard(group, group[0].size, group[0].split) for group in groups)
 
 
 def _split_of(shard: Shard) -> str:
@@ -85,52 +91,85 @@ def _looks_like_a_hub_name(source: str) -> bool:
     return is_pair and not os.path.lexists(source.split("/")[0]) and not is_table(source) and not language_of(source)
 
 
-def _shards(entries: list[Entry], options: SourceOptions, split: str | None, is_many: bool) -> list[Shard]:
-    tables = _tables_among(entries, options) if is_many else [entry for entry in entries if is_table(entry.url)]
-    if not tables:
-        return list(file_shards(entries, options, split))
+def _shards(
+    source: str, entries: Iterable[Entry], options: SourceOptions, split: str | None, is_one_file: bool
+) -> Iterator[Shard]:
+    with tempfile.SpooledTemporaryFile(_LISTING_IN_MEMORY) as spool:
+        listing, left_out = _Listing(entries, spool), LeftOut()
+        tables = _named_table(list(listing), options) if is_one_file else row_files(listing, options)
+        if options.read_as == "rows" and not tables:
+            raise FIMError(f"{printable(source)} holds no file of rows: JSON, JSON Lines, CSV, Parquet or Arrow.")
+
+        def holds_rows(entry: Entry) -> bool:
+            if found := is_left_among_files(entry, options):
+                left_out.add(entry)
+            return found
+
+        if tables:
+            yield from _table_shards(source, listing, tables, options, split)
+        else:
+            yield from file_shards(listing, options, split, holds_rows)
+            left_out.report(source, [])
+
+
+class _Listing:
+    """A source's entries, listed once and kept on disk, so that their number does not matter."""
+
+    def __init__(self, entries: Iterable[Entry], spool: IO[bytes]) -> None:
+        self._spool, self._batches, remaining = spool, 0, iter(entries)
+        while batch := list(map(tuple, itertools.islice(remaining, 1000))):
+            pickle.dump(batch, spool)
+            self._batches += 1
+
+    def __iter__(self) -> Iterator[Entry]:
+        self._spool.seek(0)
+        for _ in range(self._batches):
+            yield from map(Entry._make, pickle.load(self._spool))
+
+
+def _named_table(entries: list[Entry], options: SourceOptions) -> list[Entry]:
+    url = entries[0].url
+    if is_archive(redacted(url)) and not is_table(url):
+        raise FIMError(f"{printable(url)} is an archive. Unpack it, and name the folder or the file that it holds.")
+    return entries if options.read_as == "rows" or (is_table(url) and options.read_as != "files") else []
+
+
+def _table_shards(
+    source: str, entries: Iterable[Entry], tables: list[Entry], options: SourceOptions, split: str | None
+) -> Iterator[Shard]:
+    """First the files that are not read, so that they are counted, then the rows."""
     has_training, has_validation = (
         any(kind.search(entry.within_source) for entry in tables) for kind in (_TRAINING_FILE, _VALIDATION_FILE)
     )
-    table_urls, unread = {entry.url for entry in tables}, []
-    shards: list[Shard] = []
-    for entry in entries:
-        name = entry.within_source
-        if entry.url not in table_urls:
-            unread.append(entry._replace(skipped="not_rows"))
-        elif patterns(options.exclude).match_file(name):
-            unread.append(entry._replace(skipped="excluded"))
-        elif has_training and _TEST_FILE.search(name) and not _TRAINING_FILE.search(name):
-            unread.append(entry._replace(skipped="test_split"))
-        else:
-            own = (
-                ("valid" if _VALIDATION_FILE.search(name) else split or "train")
-                if has_training and has_validation
-                else split
-            )
-            entry = entry if entry.stamp else stamped(entry)
-            shards += row_shards(entry.url, name, entry.stamp, entry.size, own)
-    return [*file_shards(unread, options, split), *shards]
+    table_urls, taken, left_out = {entry.url for entry in tables}, [], LeftOut()
+
+    def unread() -> Iterator[Entry]:
+        for entry in entries:
+            name = entry.within_source
+            if entry.url not in table_urls:
+                left_out.add(entry)
+                yield entry._replace(skipped="not_rows")
+            elif patterns(options.exclude).match_file(name):
+                yield entry._replace(skipped="excluded")
+            elif has_training and _TEST_FILE.search(name) and not _TRAINING_FILE.search(name):
+                left_out.add(entry)
+                yield entry._replace(skipped="test_split")
+            else:
+                taken.append(entry if entry.stamp else stamped(entry))
+
+    yield from file_shards(unread(), options, split)
+    left_out.report(source, taken)
+    for entry in taken:
+        name, own_split = entry.within_source, split
+        if has_training and has_validation:
+            own_split = "valid" if _VALIDATION_FILE.search(name) else split or "train"
+        yield from row_shards(entry.url, name, entry.stamp, entry.size, own_split, options.encoding_of(name))
 
 
-def _tables_among(entries: list[Entry], options: SourceOptions) -> list[Entry]:
-    """Among code, a .jsonl file is a fixture. With no code beside it, it holds the rows."""
-    present = [entry for entry in entries if entry.skipped != "not_a_file" and not entry.within_source.startswith(".")]
-    tables = [entry for entry in present if is_table(entry.url)]
-    certain = [entry for entry in tables if not entry.path.endswith(".json")]  # not dataset_info.json and the like
-    if any(language_of(entry.path) not in NOT_CODE for entry in present if not entry.skipped):
-        if sum(entry.size for entry in certain) > sum(entry.size for entry in present) / 2:
-            logger.warning(
-                "%s lies among code, so it is not read as rows. Name it as a source for that.", certain[0].path
-            )
-        return []
-    return certain or (tables if tables and has_text_rows(tables[0].url, options) else [])
-
-
-def _local_entries(path: Path, options: SourceOptions) -> list[Entry]:
+def _local_entries(path: Path, options: SourceOptions) -> Iterator[Entry]:
     if path.is_dir():
-        return list(walk(path, options.keep))
-    return [stamped(Entry(str(path), path.parent.name, path.name, path.name))]
+        return walk(path, options.keep)
+    return iter([stamped(Entry(str(path), path.parent.name, path.name, path.name))])
 
 
 def _fixed_part(pattern: str) -> str:
@@ -138,21 +177,21 @@ def _fixed_part(pattern: str) -> str:
     return posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
 
 
-def _matching_entries(pattern: str, options: SourceOptions) -> list[Entry]:
+def _matching_entries(pattern: str, options: SourceOptions) -> Iterator[Entry]:
     """Found by a walk, which honours .gitignore and cannot be trapped by a loop of links."""
     from fsspec.utils import glob_translate
 
     root = Path(os.path.abspath(_fixed_part(pattern)))
     if not glob.has_magic(pattern) or not root.is_dir():
-        return []
+        return
     relative = pattern[len(_fixed_part(pattern)) :].strip("/")
     if "**" not in relative and (folders := [match for match in sorted(glob.glob(pattern)) if os.path.isdir(match)]):
         files = (match for match in sorted(glob.glob(pattern)) if match not in folders)
-        return [
-            entry for match in (*folders, *files) for entry in _local_entries(Path(os.path.abspath(match)), options)
-        ]
-    matches = re.compile(glob_translate(relative)).match
-    return [entry for entry in walk(root, options.keep) if matches(entry.within_source)]
+        for match in (*folders, *files):
+            yield from _local_entries(Path(os.path.abspath(match)), options)
+    else:
+        matches = re.compile(glob_translate(relative)).match
+        yield from (entry for entry in walk(root, options.keep) if matches(entry.within_source))
 
 
 def _remote_entries(url: str) -> list[Entry]:

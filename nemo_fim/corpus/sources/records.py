@@ -1,13 +1,17 @@
 """What every source yields, and the options that all sources share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from nemo_fim.corpus.instructions.encoding import InstructionRow
+from nemo_fim.corpus.languages import named_language
+from nemo_fim.corpus.sources.paths import patterns
+from nemo_fim.errors import FIMError
+from nemo_fim.files.decoding import UTF8, named_encoding
 
 LARGEST_FILE = 64_000_000
 """In bytes, even with `--keep oversized`: encoding takes many times a file's size in memory."""
+READINGS = ("files", "rows")
 
 
 class Record(NamedTuple):
@@ -30,7 +34,8 @@ class Record(NamedTuple):
     fields: tuple[str, ...] = ()
     """Those of its row, to help a user who chose the wrong one."""
 
-    instruction: InstructionRow | None = None
+    instruction: tuple[str, dict[str, Any]] | None = None
+    """For an instruction row: the words that name its place, and its fields."""
 
 
 @dataclass(frozen=True)
@@ -48,17 +53,50 @@ class SourceOptions:
     data_dir: str | None = None
     revision: str | None = None
     cache_dir: str | None = None
-    instructions: bool = False
-    """Rows are read as instruction rows. This is found out, and is no flag."""
+    read_as: str | None = None
+    """One of READINGS. None leaves it to each source."""
+
+    languages: tuple[str, ...] = ()
+    encoding: tuple[str, ...] = ()
+    """Each is NAME, or PATTERN=NAME."""
+
+    field: tuple[str, ...] = ()
+    """Each is KNOWN=OWN: a name that we know, and the rows' own name for that field."""
 
     @classmethod
     def of(cls, **given: Any) -> "SourceOptions":
-        """From lists, as users give them."""
-        for key, kind in (("include", tuple), ("exclude", tuple), ("keep", frozenset)):
-            given[key] = kind(given.get(key, ()))
+        """From what users give: a list, one item, or for pairs a mapping."""
+        for key in ("include", "exclude", "keep", "languages", "encoding", "field"):
+            value = given.get(key) or ()
+            pairs = [f"{left}={right}" for left, right in value.items()] if isinstance(value, Mapping) else None
+            given[key] = tuple(pairs or ([value] if isinstance(value, str) else value))
+        given["keep"] = frozenset(given["keep"])
         if "oversized" in given["keep"]:
             given["max_file_bytes"] = LARGEST_FILE
+        given["languages"] = tuple(named_language(name) for names in given["languages"] for name in names.split(","))
+        for rule in given["encoding"]:
+            named_encoding(rule.rpartition("=")[2])
+        for pair in given["field"]:
+            if not all(pair.partition("=")):
+                raise FIMError(f"--field cannot be {pair!r}. Write our name and then yours, as in output=answer.")
+        if given.get("read_as") not in (None, *READINGS):
+            raise FIMError(f"read_as cannot be {given['read_as']!r}. The choices are {', '.join(READINGS)}.")
         return cls(**given)
+
+    def excludes(self, path: str) -> bool:
+        if self.include and not patterns(self.include).match_file(path):
+            return True
+        return bool(self.exclude) and patterns(self.exclude).match_file(path)
+
+    def encoding_of(self, path: str) -> str:
+        """That of the last pattern that matches, else the one with no pattern."""
+        general, particular = UTF8, None
+        for pattern, _, name in (rule.rpartition("=") for rule in self.encoding):
+            if not pattern:
+                general = name
+            elif patterns((pattern,)).match_file(path):
+                particular = name
+        return particular or general
 
 
 class Shard(Protocol):
