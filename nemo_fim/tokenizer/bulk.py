@@ -2,12 +2,14 @@
 
 import json
 import logging
-from collections.abc import Sequence
+import string
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import tokenizers
 from numpy.typing import NDArray
 
 from nemo_fim.tokenizer.adapter import backend_of
@@ -17,15 +19,20 @@ from nemo_fim.tokenizer.probe import PROBE
 
 logger = logging.getLogger(__name__)
 
+BatchEncoder = Callable[[list[str]], list[NDArray[Any]]]
+_CHANGED_BY_NORMALISERS = "\u00c9 e\u0301 \uf900 \ufb01 \u00a0 q\u0307\u0323"
+
 
 class BulkEncoder:
-    """With tokenizers 0.2x, uses fastokens if it is installed and agrees with the tokenizer on a probe text."""
+    """Gets ids as arrays, from tokenizers 1 or else from fastokens, if that agrees with the tokenizer on a probe."""
 
     def __init__(self, codec: Codec) -> None:
         self.codec = codec
         self._spec: str | None = None
+        self._keeps_ascii = codec.encode(string.printable.removesuffix("\v\f").encode()) is not None
+        self._keeps_unicode = self._keeps_ascii and codec.encode(_CHANGED_BY_NORMALISERS.encode()) is not None
         backend = backend_of(codec.tokenizer)
-        if IS_COMPILED or not isinstance(backend, HuggingFaceBackend):
+        if not isinstance(backend, HuggingFaceBackend):
             return
         spec = backend.text_spec(codec.special)
         probe = PROBE + "".join(f"a{token['content']} {token['content']}\n" for token in spec["added_tokens"][:500])
@@ -39,37 +46,60 @@ class BulkEncoder:
             self._spec = None
 
     def encode(self, text: str, size: int) -> tuple[NDArray[Any], bool]:
-        """The ids of plain text that has `size` bytes, and whether they spell as many."""
+        """The ids of plain text that has `size` bytes, and whether they spell that text."""
         return self.encode_batch([(text, size)])[0]
 
     def encode_batch(self, texts: Sequence[tuple[str, int]]) -> list[tuple[NDArray[Any], bool]]:
-        def checked(ids: NDArray[Any], size: int) -> tuple[NDArray[Any], bool]:
-            return ids, bool(self.codec.byte_counts.take(ids).sum() == size)
-
-        def slowly(text: str, size: int) -> tuple[NDArray[Any], bool]:
-            return checked(np.array(self.codec.encode_unchecked(text), dtype=np.uint32), size)
-
         if self._spec is None:
-            return [slowly(*each) for each in texts]
+            return [self._slowly(*each) for each in texts]
         try:
             quick = self._fast([text for text, _size in texts])
         except ValueError:  # a byte that the vocabulary lacks, or a limit of its regular expressions
             if half := len(texts) // 2:
                 return self.encode_batch(texts[:half]) + self.encode_batch(texts[half:])
-            return [slowly(*texts[0])]
-        results = (checked(ids, size) for ids, (_text, size) in zip(quick, texts, strict=True))
-        return [result if result[1] else slowly(*each) for result, each in zip(results, texts, strict=True)]
+            return [self._slowly(*texts[0])]
+        return [
+            (ids, True) if self._spells(ids, *each) else self._slowly(*each)
+            for ids, each in zip(quick, texts, strict=True)
+        ]
 
-    def _fast(self, texts: list[str]) -> list[NDArray[np.uint32]]:
-        ids, offsets = self._library.encode_batch_flat(texts, split_special_tokens=True)
+    def _slowly(self, text: str, size: int) -> tuple[NDArray[Any], bool]:
+        ids = np.array(self.codec.encode_unchecked(text), dtype=np.uint32)
+        return ids, self._spells(ids, text, size)
+
+    def _spells(self, ids: NDArray[Any], text: str, size: int) -> bool:
+        """The size shows a dropped byte. A normaliser can keep the size, so its text is spelled out and compared."""
+        if self.codec.byte_counts.take(ids).sum() != size:
+            return False
+        is_kept = self._keeps_ascii if text.isascii() else self._keeps_unicode
+        return is_kept or self.codec.spell(ids.tolist()) == text.encode()
+
+    @cached_property
+    def _fast(self) -> BatchEncoder:
+        return (_with_tokenizers_1 if IS_COMPILED else _with_fastokens)(self._spec or "")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_fast"}
+
+
+def _with_tokenizers_1(spec: str) -> BatchEncoder:
+    encode = tokenizers.Tokenizer.from_str(spec).compile().encode
+
+    def encode_one(text: str) -> NDArray[Any]:
+        encoding = encode(text, add_special_tokens=False, encode_special_tokens=True)
+        return np.from_dlpack(encoding.ids_dlpack).astype(np.uint32)
+
+    return lambda texts: list(map(encode_one, texts))
+
+
+def _with_fastokens(spec: str) -> BatchEncoder:
+    import fastokens
+
+    tokenizer = fastokens.Tokenizer.from_json_str(spec)
+
+    def encode(texts: list[str]) -> list[NDArray[Any]]:
+        ids, offsets = tokenizer.encode_batch_flat(texts, split_special_tokens=True)
         flat = np.frombuffer(ids, dtype=np.uint32)
         return [flat[start:stop] for start, stop in pairwise(np.frombuffer(offsets, dtype=np.uint64).tolist())]
 
-    @cached_property
-    def _library(self) -> Any:
-        import fastokens
-
-        return fastokens.Tokenizer.from_json_str(self._spec or "")
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_library"}
+    return encode

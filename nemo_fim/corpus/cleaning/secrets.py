@@ -1,6 +1,8 @@
 """Finds private keys and evident credentials. It is no guarantee: review what you train on."""
 
 import re
+from functools import cache
+from typing import Any
 
 # Each pattern starts with a literal, which the regular expression engine finds at the speed of a plain search.
 _KEYS = tuple(
@@ -29,12 +31,28 @@ _PLACEHOLDER = re.compile(rb"example|dummy|fake|sample|change|your|xxxx|test|pas
 
 
 def holds_secret(content: bytes) -> bool:
+    if (screen := _screen()) and not screen.search(content):
+        return False
     if any(pattern.search(content) for pattern in _KEYS):
         return True
     lowered = content.lower()
     found = [match for pattern in _ASSIGNMENTS for match in pattern.finditer(lowered)]
     found += _URL_PASSWORD.finditer(content)
     return any(_looks_random(content[slice(*match.span(match.lastindex or 0))]) for match in found)
+
+
+@cache
+def _screen() -> Any:
+    """With RE2, one pass finds whether any pattern could match. It has no look-arounds, so it may match more."""
+    try:
+        import re2
+    except ImportError:
+        return None
+    sources = [pattern.pattern for pattern in (*_KEYS, _URL_PASSWORD)]
+    sources += [b"(?i:%s)" % pattern.pattern.replace(rb"\s)", rb"[\s\v])") for pattern in _ASSIGNMENTS]
+    options = re2.Options()
+    options.encoding, options.never_capture, options.max_mem = re2.Options.Encoding.LATIN1, True, 32 << 20
+    return re2.compile(re.sub(rb"\(\?<?!(?:\\.|[^)])*\)", b"", b"|".join(sources)), options)
 
 
 def _looks_random(value: bytes) -> bool:
