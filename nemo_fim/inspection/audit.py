@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from nemo_fim.corpus.summary import corpus_summary
 from nemo_fim.datasets.blends import leaves, locate
+from nemo_fim.fim.pieces import Excerpt
 from nemo_fim.inspection import rates
 from nemo_fim.inspection.checks import BREACHES, Chance, Checker
 from nemo_fim.inspection.reading import Served, read_sample
@@ -44,23 +46,24 @@ class Audit:
                 item = self._audited[index]
                 if position < _READ_AGAIN:
                     first_reads[index] = item["tokens"].clone()
-                member, served, sequences, breaches = self._read(index, item)
+                member, served, excerpts, breaches = self._read(index, item)
                 if position < shown or (breaches and (further := further - 1) >= 0):
-                    sources = source_names(self._members[member].dataset_path, sequences)
+                    sources = source_names(self._members[member].source, excerpts, served)
                     views.append(view(index, served, self._checkers[member].codec, sources, breaches))
                 advance(1)
         for index, tokens in reversed(first_reads.items()):
             if not tokens.equal(self._audited[index]["tokens"]):
                 self._breaches["impure"].append(index)
         self._check_corpora()
-        return self._summary(len(indices)) | {"shown": views}
+        summaries = (corpus_summary(member.source.corpus.path) for member in self._members)
+        return self._summary(len(indices)) | {"shown": views, "corpora": list(filter(None, summaries))}
 
-    def _read(self, index: int, item: dict[str, Any]) -> tuple[int, Served, list[int], list[str]]:
+    def _read(self, index: int, item: dict[str, Any]) -> tuple[int, Served, list[Excerpt], list[str]]:
         member, dataset, own_index = locate(self._ours, index)
         source, checker = dataset.source, self._checkers[member]
         excerpts, has_extra_token = source.excerpts(own_index), dataset.config.add_extra_token_to_sequence
         if isinstance(source, PackedRows):
-            served, findings = read_rows(item, excerpts, source.ranges, has_extra_token)
+            served, findings = read_rows(item, excerpts, source, has_extra_token)
         else:
             record = source.sample(own_index).examples if self._audited is self._ours else None
             served = read_sample(item, source, record, has_extra_token)
@@ -82,7 +85,7 @@ class Audit:
         sequences = [excerpt.sequence for excerpt in excerpts]
         if len(self._documents[member]) < _DOCUMENTS_CHECKED:
             self._documents[member] |= dict.fromkeys(sequences)
-        return member, served, sequences, findings.breaches
+        return member, served, excerpts, findings.breaches
 
     def _check_corpora(self) -> None:
         for member, checker, numbers in zip(self._members, self._checkers, self._documents, strict=True):

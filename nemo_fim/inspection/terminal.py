@@ -33,7 +33,11 @@ def verdict(report: dict[str, Any]) -> str:
 def _samples(samples: list[dict[str, Any]], whole: bool) -> Iterator[Text]:
     if not whole:
         firsts = ((sample, next((piece for piece in sample["pieces"] if piece["layout"]), None)) for sample in samples)
-        samples = [sample | {"pieces": [piece], "padding": 0} for sample, piece in firsts if piece][:2]
+        samples = [
+            sample | {"pieces": [piece], "sources": [piece["source"]], "padding": 0}
+            for sample, piece in firsts
+            if piece
+        ][:2]
     for sample in samples:
         yield Text(
             f"Sample {sample['index']}, from {visible(', '.join(sample['sources']))}".replace("\n", "\\n"), "bold"
