@@ -1,4 +1,4 @@
-"""The peers of `nemo-fim prepare`. Each runs in the environment that has it, and prints its seconds after imports."""
+"""The peers of `nemo-fim prepare`. Each runs in the environment that has it, and prints its CPU and clock seconds."""
 
 import itertools
 import json
@@ -59,6 +59,6 @@ def tokenizers_1(rows: str, tokenizer: str, out: str) -> Callable[[], object]:
 
 if __name__ == "__main__":
     work = globals()[sys.argv[1]](*sys.argv[2:])
-    started = time.perf_counter()
+    started, cpu_before = time.perf_counter(), time.process_time()
     work()
-    print(time.perf_counter() - started)
+    print(time.process_time() - cpu_before, time.perf_counter() - started)

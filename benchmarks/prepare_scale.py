@@ -2,20 +2,16 @@
 
 import argparse
 import json
+import os
+import re
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
 
-# A child's peak can be read only by its parent, so the command reports its own and its workers'.
-MEASURED = """
-import resource, sys
-from nemo_fim.cli.main import main
-status = main(sys.argv[1:])
-uses = [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
-print(*(use.ru_maxrss / 1000 for use in uses), sum(use.ru_utime + use.ru_stime for use in uses))
-sys.exit(status)
-"""
+import psutil
 
 
 def write_rows(path: Path, count: int) -> Path:
@@ -27,6 +23,20 @@ def write_rows(path: Path, count: int) -> Path:
     return path
 
 
+def measure(command: list[str]) -> tuple[float, float, float]:
+    """The peak MB of the command and of its largest worker, as Linux records them, and the CPU seconds of all."""
+    before, peaks = sum(os.times()[2:4]), {}
+    process = psutil.Popen(command, stdout=subprocess.DEVNULL)
+    while process.poll() is None:
+        with suppress(psutil.Error, OSError, TypeError):  # a process may end at any moment
+            for each in (process, *process.children()):
+                peaks[each.pid] = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{each.pid}/status").read_text())[1])
+        time.sleep(0.05)
+    if process.returncode:
+        raise SystemExit("prepare failed.")
+    return peaks.pop(process.pid) / 1000, max(peaks.values(), default=0) / 1000, sum(os.times()[2:4]) - before
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to prepare.")
     parser.add_argument("--files", type=int, nargs="+", default=[200_000, 2_000_000])
@@ -35,9 +45,8 @@ def main() -> None:
     for count in options.files:
         with tempfile.TemporaryDirectory() as folder:
             source = write_rows(Path(folder, "rows.jsonl"), count)
-            command = ["prepare", str(source), "--tokenizer=bytes", f"--out={folder}/out", "--workers=2", *flags]
-            output = subprocess.check_output([sys.executable, "-c", MEASURED, *command], text=True)
-            own, worker, seconds = map(float, output.splitlines()[-1].split())
+            arguments = [str(source), "--tokenizer=bytes", f"--out={folder}/out", "--workers=2", *flags]
+            own, worker, seconds = measure([sys.executable, "-m", "nemo_fim", "prepare", *arguments])
             print(f"| {count:,} | {own:.0f} MB | {worker:.0f} MB | {seconds:.0f} |", flush=True)
 
 

@@ -44,7 +44,7 @@ def write_description(merge: Merge, merged: Merged, added_tokens: list[str]) -> 
     """Returns the manifest."""
     out, tokenizer, settings = merge.folder / STAGED, merge.encoder.tokenizer, describe_settings(merge.encoder)
     shards = range(len(merge.shard_names))
-    inputs, skipped, unused, seen_fields = hashlib.sha256(), merged.dropped.copy(), Counter[str](), []
+    inputs, skipped, unused, seen_fields = hashlib.sha256(), merged.dropped.copy(), Counter[str](), list[str]()
     for summary in (json.loads(merge.shard_file(shard, SUMMARY).read_bytes()) for shard in shards):
         inputs.update(bytes.fromhex(summary["fingerprint"]))
         skipped.update(summary["skipped"])

@@ -81,6 +81,8 @@ class FileEncoder:
                 "or give the rows to InstructionDataset or `lora --instructions`. To take one of their fields "
                 "as plain text, name it with --text-field."
             )
+        if len(record.text) > self.options.sources.max_file_bytes:
+            return "oversized"
         try:
             content = record.text.encode()
         except UnicodeEncodeError:

@@ -163,7 +163,7 @@ def write_section(merge: Merge, place: SectionPlace, result: Path) -> None:
     _write_index(f"{prefix}.idx", np.array(layout.lengths), place, token_type(merge.encoder.tokenizer.vocab_size))
 
     gaps = np.array(layout.gaps, GAP)
-    gaps["row"] += before.documents
+    gaps["row"] = gaps["row"].astype(np.int64) + before.documents
     line_offsets = np.array(layout.line_offsets, catalog.OFFSET_TYPE) + before.catalog_bytes
     for suffix, values, first in (
         (catalog.OFFSETS_SUFFIX, line_offsets, before.documents),
