@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import transformers
 
+from tests.support.forking import train_forked
 from tests.support.training import NO_SAVING, SCRIPT, STEPS, environment, train
 
 pytestmark = pytest.mark.slow
@@ -38,7 +39,7 @@ def test_one_override_hooks_a_foreign_script_and_the_users_block_wins(job, kit, 
 
 def test_with_add_fim_off_the_batches_are_stock_nemos(job, tmp_path):
     stock = train(tmp_path / "stock", *job, NO_SAVING, command=THEIR_SCRIPT).succeeded()
-    ours = train(tmp_path / "ours", f"--config-path={NEMO_LIKE / 'conf'}", *job, NO_SAVING).succeeded()
+    ours = train_forked(tmp_path / "ours", f"--config-path={NEMO_LIKE / 'conf'}", *job, NO_SAVING).succeeded()
     assert "the dataset is megatron.core.datasets.gpt_dataset.GPTDataset" in ours.output
     assert len(ours.batches()) == STEPS
     assert ours.batches() == stock.batches()
@@ -46,7 +47,7 @@ def test_with_add_fim_off_the_batches_are_stock_nemos(job, tmp_path):
 
 def test_mock_data_trains_with_another_format(job, kit, tmp_path):
     changes = ("model.data.data_impl=mock", "~model.data.data_prefix", "+fim=seed-coder")
-    run = train(tmp_path, *job, NO_SAVING, *changes).succeeded()
+    run = train_forked(tmp_path, *job, NO_SAVING, *changes).succeeded()
     assert "MockGPTFIMDataset" in run.output
     assert any(kit.id("<[fim-middle]>") in tokens for tokens in all_samples(run))
 
@@ -64,12 +65,12 @@ def test_sentinels_are_added_to_a_megatron_tokenizer_before_the_embedding_is_siz
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (["model.data.fim.extra_tokens.prefix='<fim_prefx>'", "trainer.devices=2"], "Did you mean '<fim_prefix>'"),
+        (["model.data.fim.extra_tokens.prefix='<fim_prefx>'"], "Did you mean '<fim_prefix>'"),
         (["model.override_vocab_size=2001"], "but the embedding has 2001 rows"),
     ],
 )
 def test_a_bad_sentinel_stops_the_job(job, tmp_path, changes, message):
-    assert message in train(tmp_path, *job, *changes).refused()
+    assert message in train_forked(tmp_path, *job, *changes, ranks=2).refused()
 
 
 def test_a_refusal_inside_a_callback_stops_a_foreign_script(job, tmp_path):

@@ -5,7 +5,13 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.support.training import NEMO_FIM, NO_SAVING, SCRIPT, STEPS, finish, free_port, start, train
+from nemo_fim import load_tokenizer
+from tests.support.code import short_files
+from tests.support.corpora import all_tokens, build
+from tests.support.forking import train_forked
+from tests.support.preparing import prepare, write_files
+from tests.support.published import published
+from tests.support.training import NEMO_FIM, NO_SAVING, SCRIPT, SMALL, STEPS, finish, free_port, start, train
 
 pytestmark = pytest.mark.slow
 
@@ -18,11 +24,15 @@ def fine_tune(job, unbroken):
 
 @pytest.fixture(scope="module")
 def single(fine_tune, tmp_path_factory):
-    return train(tmp_path_factory.mktemp("single"), *fine_tune).succeeded()
+    return train_forked(tmp_path_factory.mktemp("single"), *fine_tune).succeeded()
 
 
 def under_lightning(folder, ranks, overrides):
     return train(folder, *overrides, command=(NEMO_FIM, "train"))
+
+
+def forked(folder, ranks, overrides):
+    return train_forked(folder, *overrides, ranks=ranks)
 
 
 def under_torchrun(folder, ranks, overrides):
@@ -46,7 +56,7 @@ def test_restore_from_path_loads_the_weights_and_starts_the_data_again(single, u
 
 @pytest.mark.parametrize(
     ("tensor", "pipeline", "data", "launch"),
-    [(2, 1, 1, under_lightning), (1, 2, 1, under_slurm), (1, 1, 2, under_torchrun), (2, 2, 1, under_lightning)],
+    [(2, 1, 1, under_lightning), (1, 2, 1, under_slurm), (1, 1, 2, under_torchrun), (2, 2, 1, forked)],
 )
 def test_every_layout_trains_as_one_rank_does(kit, fine_tune, single, tmp_path, tensor, pipeline, data, launch):
     ranks = tensor * pipeline * data
@@ -91,3 +101,19 @@ def test_a_failure_on_one_rank_ends_the_others(job, tmp_path, killed, waiting):
     while is_running() and time.monotonic() < deadline:
         time.sleep(0.5)
     assert not is_running()
+
+
+@pytest.mark.real_tokenizers
+def test_starcoders_own_tokenizer_trains_at_tp_2_and_pp_2(tmp_path):
+    source = write_files(tmp_path / "source", {f"{number}.py": text for number, text in enumerate(short_files())})
+    data = prepare(tmp_path / "data", source, "--valid-fraction=0.1", tokenizer=published("starcoder")).out
+    layout = ("model.tensor_model_parallel_size=2", "model.pipeline_model_parallel_size=2")
+    run = train_forked(tmp_path, "+platform=cpu", *SMALL, f"+data={data}", *layout, ranks=4).succeeded()
+    expected = build(
+        str(data / "train"), load_tokenizer(data / "tokenizer"), {}, (24, 0, 0), random_seed=1234, sequence_length=96
+    )[0]
+    for rank in range(4):
+        assert [tokens for batch in run.batches(rank).values() for tokens, *_ in batch] == all_tokens(expected, 24)
+    assert run.losses()[STEPS - 1] < run.losses()[0]
+    assert "nemo-fim: fast path" in run.output
+    assert run.checkpoint("*step=6-*-last").is_dir()

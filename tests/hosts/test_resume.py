@@ -9,7 +9,8 @@ import pytest
 from nemo_fim.tokenizer.saving import save_tokenizer, with_special_tokens
 from tests.support.code import short_files
 from tests.support.corpora import write_corpus
-from tests.support.training import NO_SAVING, PROBE, ROOT, STEPS, Run, environment, train
+from tests.support.forking import train_forked
+from tests.support.training import NO_SAVING, PROBE, ROOT, STEPS, Run, environment
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +34,7 @@ def test_a_renamed_checkpoint_resumes_with_other_workers_and_a_moved_corpus(job,
         shutil.copy(corpus + suffix, moved / f"other{suffix}").chmod(0o444)
     moved.chmod(0o555)
     changes = ("model.data.num_workers=2", f"model.data.data_prefix=[{moved / 'other'}]")
-    run = train(tmp_path, *job, NO_SAVING, renamed, *changes).succeeded()
+    run = train_forked(tmp_path, *job, NO_SAVING, renamed, *changes).succeeded()
     assert run.batches() == {step: batch for step, batch in unbroken.batches().items() if step >= 3}
     assert run.losses() == {step: loss for step, loss in unbroken.losses().items() if step >= 3}
     assert sorted(os.listdir(moved)) == ["other.bin", "other.idx"]  # permissions alone would not stop root
@@ -42,10 +43,10 @@ def test_a_renamed_checkpoint_resumes_with_other_workers_and_a_moved_corpus(job,
 def test_a_resumed_blend_reads_on_to_the_end_of_its_data(job, corpus, tmp_path):
     """A blend has no samples to spare, and NeMo's loader would run dry before the last step."""
     blend = (*job, f"model.data.data_prefix=[1,{corpus},1,{corpus}]", "model.micro_batch_size=4")
-    first = train(tmp_path / "first", *blend, "trainer.max_steps=7").succeeded()
+    first = train_forked(tmp_path / "first", *blend, "trainer.max_steps=7").succeeded()
     checkpoint = shutil.copytree(first.checkpoint("*step=3-*"), tmp_path / "third")
     resume = ("trainer.max_steps=7", f"model.resume_from_checkpoint={checkpoint}")
-    second = train(tmp_path / "second", *blend, *resume, NO_SAVING).succeeded()
+    second = train_forked(tmp_path / "second", *blend, *resume, NO_SAVING).succeeded()
     assert second.batches() == {step: batch for step, batch in first.batches().items() if step >= 3}
 
 
@@ -53,7 +54,7 @@ def test_a_changed_resume_names_each_difference_and_stops(job, kit, renamed, tmp
     save_tokenizer(with_special_tokens(kit.tokenizer, ["<new>"])[0], tmp_path / "tokenizer")
     corpus = write_corpus(tmp_path / "data" / "code", map(kit.document, short_files()[:-1]))
     changes = (f"model.data.data_prefix=[{corpus}]", f"model.tokenizer.type={tmp_path / 'tokenizer'}", "model.seed=5")
-    message = train(tmp_path, *job, renamed, *changes, "model.data.fim.rate=0.9").refused()
+    message = train_forked(tmp_path, *job, renamed, *changes, "model.data.fim.rate=0.9").refused()
     for difference in ("corpus was", "tokenizer was", "seed was 1234 and is now 5"):
         assert difference in message
     assert "fim.rate was 0.5 and is now 0.9" in message
@@ -62,7 +63,7 @@ def test_a_changed_resume_names_each_difference_and_stops(job, kit, renamed, tmp
 
 def test_a_changed_resume_goes_on_when_allowed(job, kit, renamed, tmp_path):
     changes = ("model.data.fim.rate=0", "++model.data.allow_changed_resume=true")
-    run = train(tmp_path, *job, NO_SAVING, renamed, *changes).succeeded()
+    run = train_forked(tmp_path, *job, NO_SAVING, renamed, *changes).succeeded()
     assert list(run.batches()) == [3, 4, 5]
     assert not any(kit.id("<fim_middle>") in tokens for batch in run.batches().values() for tokens, *_ in batch)
     assert "resuming with changes" in run.output

@@ -12,8 +12,9 @@ from nemo_fim.inspection.rates import transform_rate
 from tests.fim.test_contract import mixed_documents
 from tests.support.code import short_files
 from tests.support.corpora import build, write_corpus
+from tests.support.forking import train_forked
 from tests.support.preparing import call, content_rows, numbered, prepare, snapshot, write_files
-from tests.support.training import NO_SAVING, SMALL, train
+from tests.support.training import NO_SAVING, SMALL
 
 
 def inspect(*arguments, status=0):
@@ -156,7 +157,9 @@ def test_a_step_shows_the_batch_that_training_read(kit, folder, tmp_path):
         tmp_path / "other", write_files(tmp_path / "raw", {"a.jsonl": content_rows(numbered(99))}), tokenizer=kit.path
     )
     (tmp_path / "mine.yaml").write_text(f"defaults: [starcoder_tiny, _self_]\ndata: [2, {folder}, 1, {other.out}]\n")
-    run = train(tmp_path / "job", f"--config-path={tmp_path}", "--config-name=mine", *SMALL, NO_SAVING, "+platform=cpu")
+    run = train_forked(
+        tmp_path / "job", f"--config-path={tmp_path}", "--config-name=mine", *SMALL, NO_SAVING, "+platform=cpu"
+    )
     shown = inspect(tmp_path / "mine.yaml", *SMALL, "--step=4")["shown"]
     assert [sample["index"] for sample in shown] == [16, 17, 18, 19]
     for sample, (tokens, labels, mask) in zip(shown, run.succeeded().batches()[4], strict=True):

@@ -73,6 +73,14 @@ def test_one_kv_group_resumes_at_tp_2_and_pp_2_with_the_losses_of_one_rank(kit, 
     expected = build(corpus, kit.tokenizer, block, (24, 8, 0), sequence_length=96, split="8,2,0")[0]
     assert read == [expected[index]["tokens"].tolist() for index in range(24)]
     assert single[6] < single[1] - 0.05
+    assert "nemo-fim: example: " in done.stdout
+
+    done, losses, _ = pretrain(
+        tmp_path / "changed", kit, 1, *data, "--fim-rate=0.5", f"--load={saved}", "--ckpt-step=2"
+    )
+    assert (done.returncode != 0, losses) == (True, {})
+    assert "fim.rate was 0.9 and is now 0.5" in done.stdout
+    assert "--fim-allow-changed-resume" in done.stdout
 
     done, parallel, by_rank = pretrain(
         tmp_path / "parallel", kit, 4, *data, *PARALLEL, f"--load={saved}", "--ckpt-step=2"

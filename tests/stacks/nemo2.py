@@ -1,4 +1,6 @@
 import pytest
+from lightning.pytorch import Trainer
+from megatron.core.num_microbatches_calculator import init_num_microbatches_calculator
 from nemo.collections.common.tokenizers import AutoTokenizer
 from nemo.lightning import io
 
@@ -31,3 +33,20 @@ def test_the_data_module_builds_our_samples_and_survives_nemos_serialisation(kit
 def test_a_bad_block_is_refused_at_once(corpus):
     with pytest.raises(FIMError, match="Did you mean 'rate'"):
         FIMPreTrainingDataModule(corpus, fim={"rat": 1})
+
+
+def test_a_changed_resume_is_refused(kit, corpus, tmp_path):
+    def built(rate, **options):
+        tokenizer = AutoTokenizer(str(kit.path), use_fast=True)
+        options |= {"tokenizer": tokenizer, "seq_length": 128, "split": "8,1,1", "index_mapping_dir": str(tmp_path)}
+        module = FIMPreTrainingDataModule(corpus, fim={"rate": rate}, **options)
+        module.trainer, module.init_global_step = Trainer(accelerator="cpu", logger=False), 0
+        module.build(10, 10, 1, 1)
+        return module
+
+    init_num_microbatches_calculator(0, None, 8, 4, 1)
+    state = built(0.5).state_dict()
+    built(0.5).load_state_dict(state)
+    with pytest.raises(FIMError, match=r"fim.rate was 0.5 and is now 0.9.*allow_changed_resume=True"):
+        built(0.9).load_state_dict(state)
+    built(0.9, allow_changed_resume=True).load_state_dict(state)
