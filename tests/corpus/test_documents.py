@@ -130,8 +130,8 @@ def test_every_format_prepares_and_keeps_the_contract(kits, source, out, format)
     block = {"format": format, "rate": 1, "fragment_rate": 1, "spans": "syntax"}
     dataset, spans = build(str(out / "train"), kit.tokenizer, block, (200, 0, 0))[0], collections.Counter()
     for index in range(200):
-        sample = dataset._sample(index)
-        check_contract(kit, dataset._transform, dataset._excerpts(index), sample, 129)
+        sample = dataset.source.sample(index)
+        check_contract(kit, dataset.source.transform, dataset.source.excerpts(index), sample, 129)
         for example in sample.examples:
             text = kit.text(sample.ids[example.whole])
             spans[

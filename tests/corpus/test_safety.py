@@ -206,7 +206,7 @@ def test_a_folder_of_format_1_still_opens(tmp_path):
     assert len(Prepared(folder, {}).texts()) == 2
     block = {"format": "starcoder2", "rate": 1, "fragment_rate": 1, "spans": "syntax"}
     dataset = build(str(folder / "train"), load_tokenizer(folder / "tokenizer"), block, (9, 0, 0))[0]
-    assert "syntax" in {example.span for index in range(9) for example in dataset._sample(index).examples}
+    assert "syntax" in {example.span for index in range(9) for example in dataset.source.sample(index).examples}
 
     manifest = folder / "manifest.json"
     manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 99'))

@@ -11,7 +11,7 @@ from nemo_fim.errors import FIMError
 from nemo_fim.files.terminal_text import visible
 from nemo_fim.formats.headers import encode_segments
 from nemo_fim.formats.presets import FORMATS, required_tokens
-from nemo_fim.formats.prompt import build_prompt
+from nemo_fim.formats.prompt import make_prompt
 from nemo_fim.formats.resolver import resolve
 from nemo_fim.tokenizer.adapter import Tokenizer
 from nemo_fim.tokenizer.codec import Codec
@@ -152,7 +152,7 @@ class RowEncoder:
         codec = self._codec
         if isinstance(row, Infill):
             self._fim = self._fim or resolve(None, self.tokenizer)
-            built = build_prompt(self.tokenizer, row.prefix, row.suffix, fim=self._fim)
+            built = make_prompt(self.tokenizer, row.prefix, row.suffix, self._fim)
             return [_TurnIds(built.ids, [*codec.encode_unchecked(row.middle), built.stop_ids[0]])]
         turns: list[_TurnIds] = []
         for prompt, answer in self._render(row):

@@ -21,6 +21,8 @@ from nemo_fim.progress import progress
 
 _CONNECT_SECONDS = 15
 _MOST_SUBMITTED = 4096
+_FEW_TASKS = 2
+"""A stage of the merge with no more than these is not worth starting workers or showing progress for."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,10 @@ class Runner(ExitStack):
         self._lost_worker: type[Exception] = BrokenExecutor
 
     def run(self, title: str, tasks: Sequence[Task]) -> None:
-        self._run(title, tasks, takes_turns=False)
+        pending = [task for task in tasks if not task.result.exists()]
+        with progress(title, sum(task.weight for task in pending)) as advance:
+            for weight in self._finishing(_run, pending):
+                advance(weight)
 
     def run_together(self, title: str, tasks: Sequence[Task]) -> None:
         """All the tasks are done when this returns, whether or not other shares run at the same time.
@@ -88,12 +93,13 @@ class Runner(ExitStack):
             index, count = self._execution.share
             others = [task for at, task in enumerate(tasks) if at % count != index]
             tasks = [*tasks[index::count], *reversed(others)]
-        self._run(title, tasks, takes_turns=self._execution.share is not None)
-
-    def _run(self, title: str, tasks: Sequence[Task], takes_turns: bool) -> None:
+        run = _run_in_turn if self._execution.share else _run
         pending = [task for task in tasks if not task.result.exists()]
-        with progress(title, sum(task.weight for task in pending)) as advance:
-            for weight in self._finishing(_run_in_turn if takes_turns else _run, pending):
+        if len(tasks) <= _FEW_TASKS:
+            list(self._finishing(run, pending) if self._executor else map(run, pending))
+            return
+        with progress(title, len(pending)) as advance:
+            for weight in self._finishing(run, pending):
                 advance(weight)
 
     def _finishing(self, run: Callable[[Task], int], tasks: list[Task]) -> Iterator[int]:

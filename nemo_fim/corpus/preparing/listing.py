@@ -41,7 +41,7 @@ class Listing(NamedTuple):
 
 @dataclass(frozen=True)
 class UnpackedShard:
-    """Some of a large file's records, in a file beside this shard's own."""
+    """Some records of a large file that cannot be read from the middle."""
 
     path: Path
     size: int
@@ -93,7 +93,9 @@ class Lister:
                 if _is_undivided(shard):
                     undivided[entry.name] = source
                 if first_record is None and not isinstance(shard, FileShard):
-                    first_record = next((record for record in shard.read(self._options) if not record.skipped), None)
+                    first_record = next(
+                        (each for each in shard.read(self._options) if each.skipped != "encoding"), None
+                    )
         least = _UNPACKED_SHARE * sum(entry.size for entry in listed)
         shards: list[ListedShard] = []
         for entry in listed:

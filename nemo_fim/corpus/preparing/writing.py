@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -103,7 +104,7 @@ class _Layout:
     def add_answers(self, answers: list[list[int]], is_fim: bool) -> None:
         row = len(self.ranges)
         self.ranges.append((answers[0][0], answers[-1][1], is_fim))
-        self.gaps += [(row, earlier[1], later[0]) for earlier, later in zip(answers, answers[1:], strict=False)]  # noqa: RUF007
+        self.gaps += [(row, earlier[1], later[0]) for earlier, later in pairwise(answers)]
 
 
 def lay_out_section(merge: Merge, section: int, result: Path) -> None:
