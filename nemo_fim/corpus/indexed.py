@@ -23,11 +23,15 @@ def token_type(vocab_size: int) -> np.dtype[Any]:
     return np.dtype("uint16" if vocab_size < _WIDE_VOCABULARY else "int32")
 
 
+def index_header(documents: int, dtype: np.dtype[Any]) -> bytes:
+    code = next(code for code, name in _TYPES.items() if name == dtype.name)
+    return _HEADER.pack(_MAGIC, 1, code, documents, documents + 1)
+
+
 def write_index(file: BinaryIO, lengths: NDArray[Any], dtype: np.dtype[Any]) -> None:
     """The index of one sequence per document."""
-    code = next(code for code, name in _TYPES.items() if name == dtype.name)
     sizes = lengths.astype("<i8") * dtype.itemsize
-    file.write(_HEADER.pack(_MAGIC, 1, code, len(lengths), len(lengths) + 1))
+    file.write(index_header(len(lengths), dtype))
     file.write(lengths.astype("<i4").tobytes())
     file.write((sizes.cumsum() - sizes).tobytes())
     file.write(np.arange(len(lengths) + 1, dtype="<i8").tobytes())

@@ -1,8 +1,8 @@
 """Random numbers that depend on a key and a place alone, so that no state can drift between ranks."""
 
 import struct
+from dataclasses import dataclass
 from hashlib import blake2s, sha256
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,8 @@ def shuffler(key: str) -> np.random.RandomState:
     return np.random.RandomState(np.frombuffer(sha256(key.encode()).digest(), "<u4"))
 
 
-class CutDraws(NamedTuple):
+@dataclass(slots=True)
+class CutDraws:
     """Independent numbers from 0 up to 1. Each kind of span has its own use for the last three."""
 
     layout: float

@@ -1,7 +1,7 @@
 """Makes one piece into an example that fits: shorten its text, choose the middle, encode the parts, lay them out."""
 
 from array import array
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from nemo_fim.fim.draws import Draws
 from nemo_fim.fim.file_start import Opening, OpeningReader
@@ -16,7 +16,8 @@ from nemo_fim.formats.settings import Settings
 from nemo_fim.formats.vocabulary import Vocabulary
 
 
-class Cut(NamedTuple):
+@dataclass(slots=True)
+class Cut:
     """Everything about an example that is random."""
 
     middle_start: Point

@@ -1,6 +1,6 @@
 """Reads how a file truly starts: BOS, a dummy space, `no_prefix`, a header line."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from nemo_fim.fim.pieces import Piece
 from nemo_fim.formats.vocabulary import Vocabulary
@@ -9,7 +9,8 @@ _LONGEST_HEADER = 4096
 """In tokens. A longer first line is code."""
 
 
-class Opening(NamedTuple):
+@dataclass(slots=True)
+class Opening:
     bos_tokens: int
     """1 if BOS is stored before the file, else 0."""
 

@@ -18,7 +18,7 @@ class Ruler:
 
     def __init__(self, window: Window, start: int, stop: int) -> None:
         self._window, self._start, self._stop = window, start, stop
-        self._ends = np.add.accumulate(self._counts(window.codec)[window.array[start:stop]]).data
+        self._ends = np.add.accumulate(self._counts(window.codec).take(window.array[start:stop])).data
         self.total: int = self._ends[-1] if stop > start else 0
 
     def point(self, unit: int) -> Point:

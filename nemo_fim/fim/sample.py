@@ -1,5 +1,6 @@
 """What the transform returns: the ids, and a record of where each part lies."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ IGNORED = -100
 """The label that Hugging Face models leave out of the loss."""
 
 
-class Example(NamedTuple):
+@dataclass(slots=True)
+class Example:
     """One transformed piece. The slices index the sample's ids."""
 
     whole: slice

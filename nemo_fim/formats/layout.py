@@ -22,6 +22,9 @@ def lay_out(
             runs.append(array("q", (sentinels[slot],)))
             end += 1
         else:
-            runs += parts[slot]
-            places[slot] = slice(end, end := end + sum(map(len, parts[slot])))
+            part_start = end
+            for run in parts[slot]:
+                runs.append(run)
+                end += len(run)
+            places[slot] = slice(part_start, end)
     return runs, places

@@ -59,7 +59,13 @@ def test_a_short_job_validates_on_all_of_a_blend_whose_folder_has_an_odd_name(jo
         tmp_path, {"a.jsonl": content_rows(short_files()[:30]), "b.jsonl": content_rows(short_files()[30:50])}
     )
     for name in "ab":
-        prepare(tmp_path / "${x}" / name, sources / f"{name}.jsonl", "--valid-fraction=0.2", tokenizer=kit.path)
+        prepare(
+            tmp_path / "${x}" / name,
+            sources / f"{name}.jsonl",
+            "--valid-fraction=0.2",
+            "--format=starcoder",
+            tokenizer=kit.path,
+        )
     blend = "+data=[3,'{0}/a',1,'{0}/b']".format(tmp_path / "\\${x}")
     changes = (
         "trainer.limit_val_batches=1.0",

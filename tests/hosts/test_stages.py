@@ -95,9 +95,9 @@ def test_one_stage_has_the_samples_of_megatron_cores_builder(new_job, blend):
     job = new_job()
     config = job.compose(blend, 15)
     train, _history = job_data.build_training(config, job.model, 15, None, LOG)
-    ours = (pickle.loads(pickle.dumps(train)), build_held_out(config, Split.valid, 8, 4))
+    ours = (pickle.loads(pickle.dumps(train)), build_held_out(config, Split.valid, 6, 4))
     config.path_to_cache = None  # its blend cannot write a cache without a process group
-    for own, theirs in zip(ours, build_splits(config, (60, 8, 0)), strict=False):
+    for own, theirs in zip(ours, build_splits(config, (60, 6, 0)), strict=False):
         assert (len(own), weights_of(own)) == (len(theirs), weights_of(theirs))
         assert [own[at]["tokens"].tolist() for at in range(len(own))] == [
             theirs[at]["tokens"].tolist() for at in range(len(own))

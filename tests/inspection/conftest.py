@@ -10,7 +10,13 @@ HOSTILE = "</pre><script>document.title='run'</script><img src=x onerror=alert(1
 def folder(kit, tmp_path_factory):
     root = tmp_path_factory.mktemp("inspected")
     files = {f"d{n % 7}/f{n}.py": text for n, text in enumerate(short_files())}
-    return prepare(root / "data", write_files(root / "project", files), "--valid-fraction=0.1", tokenizer=kit.path).out
+    return prepare(
+        root / "data",
+        write_files(root / "project", files),
+        "--valid-fraction=0.1",
+        "--format=starcoder",
+        tokenizer=kit.path,
+    ).out
 
 
 @pytest.fixture(scope="session")

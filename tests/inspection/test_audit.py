@@ -154,7 +154,10 @@ def test_a_corpus_with_no_end_tokens_is_noticed(kit, tmp_path):
 @pytest.mark.slow
 def test_a_step_shows_the_batch_that_training_read(kit, folder, tmp_path):
     other = prepare(
-        tmp_path / "other", write_files(tmp_path / "raw", {"a.jsonl": content_rows(numbered(99))}), tokenizer=kit.path
+        tmp_path / "other",
+        write_files(tmp_path / "raw", {"a.jsonl": content_rows(numbered(99))}),
+        "--format=starcoder",
+        tokenizer=kit.path,
     )
     (tmp_path / "mine.yaml").write_text(f"defaults: [starcoder_tiny, _self_]\ndata: [2, {folder}, 1, {other.out}]\n")
     run = train_forked(
