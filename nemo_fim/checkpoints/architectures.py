@@ -71,6 +71,8 @@ def _obstacle(config: Any) -> tuple[str, str] | None:
         return "sliding_window", f" A {kind} model has no window in transformers, and has one in some servers."
     if _rope_type(config) not in ("default", "linear", "llama3"):
         return "rope_scaling", " It has linear and llama3 scaling."
+    if (getattr(config, "rope_scaling", None) or {}).get("partial_rotary_factor", 1) != 1:  # as transformers 5 keeps it
+        return "rope_scaling", " It rotates whole heads."
     return None
 
 

@@ -95,7 +95,8 @@ class NemoCheckpoint:
     def _kept_original(self) -> str | None:
         """The imported folder is this checkpoint, or the run restored from it, or it holds the tokenizer."""
         tokenizer = Path(self.tokenizer.name).expanduser()
-        places = (self._folder, self._model.get("restore_from_path"), tokenizer, tokenizer.parent)
+        tokenizer_folder = tokenizer.parent if tokenizer.is_file() else tokenizer
+        places = (self._folder, self._model.get("restore_from_path"), tokenizer_folder)
         kept = (Path(place, ORIGINAL_FOLDER) for place in places if place)
         return next((str(folder) for folder in kept if (folder / CONFIG_JSON).is_file()), None)
 

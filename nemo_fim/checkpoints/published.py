@@ -3,6 +3,8 @@
 import json
 import os
 import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,27 +21,36 @@ _HEAD = "lm_head.weight"
 
 def load_config(name: str) -> Any:
     """The transformers config of a model that any version of transformers saved."""
-    config = _from_pretrained("AutoConfig", name)
-    if not require("transformers", "lora", "A Hugging Face model").__version__.startswith("4."):
+    transformers = require("transformers", "lora", "A Hugging Face model")
+    with _loading(name):
+        config = transformers.AutoConfig.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
+    if not transformers.__version__.startswith("4.") or not vars(config).keys() & {"rope_parameters", "dtype"}:
         return config
     values = read_config(name)
     if values.get("rope_parameters"):
         raise FIMError(f"{name} has rope_parameters that only transformers 5 reads. Upgrade transformers.")
-    return type(config).from_dict(values | {"_name_or_path": config.name_or_path})
+    with _loading(name):
+        return type(config).from_dict(values | {"_name_or_path": config.name_or_path})
 
 
 def load_model(name: str, **options: Any) -> Any:
-    model = _from_pretrained("AutoModelForCausalLM", name, config=load_config(name), **options)
-    if getattr(model.config, "tie_word_embeddings", False):
-        PublishedWeights(name).check_tied()
+    """No code that comes with a model is run."""
+    config, loader = load_config(name), require("transformers", "lora", "A Hugging Face model").AutoModelForCausalLM
+    with _loading(name):
+        model = loader.from_pretrained(os.path.expanduser(name), config=config, trust_remote_code=False, **options)
+    if getattr(config, "tie_word_embeddings", False):
+        try:
+            weights = PublishedWeights(name)
+        except FIMError:  # an older kind of file, which transformers alone reads
+            return model
+        weights.check_tied()
     return model
 
 
-def _from_pretrained(kind: str, name: str, **options: Any) -> Any:
-    """`kind` names a class of transformers. No code that comes with a model is run."""
-    loader = getattr(require("transformers", "lora", "A Hugging Face model"), kind)
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
     try:
-        return loader.from_pretrained(os.path.expanduser(name), trust_remote_code=False, **options)
+        yield
     except Exception as error:  # transformers, the hub and safetensors share no base class
         raise FIMError(
             f"{name} does not load as a Hugging Face causal language model: {' '.join(str(error).splitlines()[:2])} "

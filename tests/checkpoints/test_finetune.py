@@ -36,7 +36,7 @@ def loss_in_transformers(folder, batch):
     return ((losses * mask).sum(1) / mask.sum(1)).mean().item()
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "granite"])
+@pytest.mark.parametrize("kind", ["gpt2", "qwen2", "granite"])
 def test_code_and_instructions_train_at_tp_and_pp_resume_and_export(kit, tmp_path, kind):
     job = finetuning(tmp_path, kind, kit)
     run = train(tmp_path / "parallel", *job, *PARALLEL).succeeded()
