@@ -14,8 +14,7 @@ def find_file(model: str, file_name: str) -> Path | None:
     try:
         return Path(hf_hub_download(model, file_name))
     except Exception as error:  # the hub's errors share no base class across its versions
-        answer = getattr(error, "response", None)
-        if answer is not None and answer.headers.get("X-Error-Code") == "EntryNotFound":
+        if _is_answered_absent(error) or _is_answered_absent(error.__cause__):
             return None
         if type(error).__name__ == "LocalEntryNotFoundError":  # the Hub gave no answer, and the cache has no copy
             is_known_absent = try_to_load_from_cache(model, file_name) is not None
@@ -24,5 +23,14 @@ def find_file(model: str, file_name: str) -> Path | None:
                 return None
         raise FIMError(
             f"{model!r} is not a file or folder, and its {file_name} did not download from huggingface.co "
-            f"({type(error).__name__}). Check the name, set HF_TOKEN if the model is gated, and try again."
+            f"({type(error).__name__}). Check the name, set HF_TOKEN if the model is gated, and try again. "
+            "With HF_HUB_OFFLINE=1, only the cache is used."
         ) from None
+
+
+def _is_answered_absent(error: BaseException | None) -> bool:
+    """The Hub says what it did not find. A mirror may give a bare 404."""
+    answer = getattr(error, "response", None)
+    if answer is None or answer.status_code != 404:
+        return False
+    return answer.headers.get("X-Error-Code", "EntryNotFound") == "EntryNotFound"

@@ -42,10 +42,13 @@ def teach(folder, name):
         prompt = build_prompt(tokenizer, prefix, suffix, fim=FORMAT_OF[name]).ids
         answer = [*tokenizer.tokenize(middle), tokenizer.token_id(ENDS[name]), *tokenizer.tokenize("next") * 2]
         examples += [([*tokenizer.tokenize(opening), *prompt, *answer], len(answer)) for opening in openings]
-    for _ in range(40):
+    for _ in range(300):
         states = [model.model(torch.tensor([ids[:-1]])).last_hidden_state[0, -count:] for ids, count in examples]
         labels = torch.tensor([token for ids, count in examples for token in ids[-count:]])
-        torch.nn.functional.cross_entropy(model.lm_head(torch.cat(states)), labels).backward()
+        losses = torch.nn.functional.cross_entropy(model.lm_head(torch.cat(states)), labels, reduction="none")
+        if losses.max() < 0.1:  # a margin that the server's 16 bits cannot undo
+            break
+        losses.mean().backward()
         optimizer.step()
         optimizer.zero_grad()
     model.save_pretrained(folder / "taught")

@@ -28,3 +28,8 @@ def test_a_tokenizer_in_the_cache_loads_while_the_hub_is_down(hub, kit):
     assert load_tokenizer(MODEL).fingerprint == kit.tokenizer.fingerprint
     hub.model_files = dict.fromkeys([*hub.model_files, "special_tokens_map.json", "chat_template.jinja"], 503)
     assert load_tokenizer(MODEL).bos == kit.tokenizer.bos
+
+
+def test_a_mirrors_bare_404_means_that_a_file_is_absent(hub, kit):
+    hub.model_files["special_tokens_map.json"] = 404
+    assert load_tokenizer(MODEL).fingerprint == kit.tokenizer.fingerprint
