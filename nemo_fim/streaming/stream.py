@@ -78,6 +78,8 @@ class NumpyFIMStream:
         self._identity = opened.identity | {"sequence_length": sequence_length, "split": split, "seed": int(seed)}
         self._identity |= {"shuffle": shuffle, "buffer_bytes": buffer_bytes}
         self._position, self._resumes = Bookmark(0, Cursor(0)), False
+        self._state_has_older_reading = False
+        """The loaded state is from before notebooks, encodings and rows among code were read as they are now."""
         self.skipped: Counter[str] = Counter()
         """By reason, the files and rows that this process's latest iteration has passed over."""
 
@@ -119,6 +121,7 @@ class NumpyFIMStream:
             raise FIMError(f"The state is from another stream: {changes}. Restore the old values, or start afresh.")
         self._position, self._resumes = Bookmark(**state["position"]), True
         self._position.cursor = Cursor(*self._position.cursor)
+        self._state_has_older_reading = "read_as" in now and "read_as" not in state["identity"]
 
     def _reader_id(self) -> ReaderId:
         return ReaderId(*self._ranks or (0, 1))
@@ -135,7 +138,13 @@ class NumpyFIMStream:
                 if current.start != position.cursor:
                     position.cursor, position.in_round = current.start, 0
                 elif position.checksum not in (None, current.checksum):
-                    raise FIMError("The state is from other data: the files that it stopped in have changed.")
+                    if not self._state_has_older_reading:
+                        raise FIMError("The state is from other data: the files that it stopped in have changed.")
+                    logger.warning(
+                        "The state is from a release that read some files in another way, or the files have changed. "
+                        "The buffer that it stopped in is served again from its start."
+                    )
+                    position.in_round = 0
                 position.checksum = current.checksum
                 self.skipped += current.skipped
                 samples = current.samples[position.in_round :][: quota - position.served]

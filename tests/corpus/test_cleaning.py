@@ -1,5 +1,6 @@
 import pytest
 
+from nemo_fim.corpus.cleaning import secrets
 from nemo_fim.corpus.cleaning.secrets import holds_secret
 from tests.support.code import library_files
 from tests.support.preparing import json_lines, numbered, prepare, refusal, write_files
@@ -92,3 +93,15 @@ def test_a_cap_on_tokens_cuts_at_a_line_or_a_character(kit, source, out, format)
     assert 90 < max(map(len, prepared.ids())) <= 100
     assert all(text.endswith(("\n", "語")) for text in prepared.texts())
     assert {line["name"] for line in prepared.lines("changed.jsonl")} == {"project/long.py", "project/line.txt"}
+
+
+def test_the_quick_screen_for_secrets_changes_no_verdict(monkeypatch):
+    value = "a1B2" * 13
+    starts = ("ghp_", "github_pat_", "glpat-", "sk-", "sk-proj-", "sk_live_", "xoxb-12345678-", "Api_Key := ", "x://u:")
+    texts = [f"{before}{start}{value}{after}" for start in starts for before in ("", "é-") for after in ("\v", "@h")]
+    texts += [KEY, "AKIA" + "Q3EGRSJ7XN2BVT5W", "AIza" + value[:35], "hf_" + value[:34], "PuTTY-User-" + "Key-File-2: "]
+    assert secrets._screen() is not None
+    screened = [holds_secret(text.encode()) for text in texts]
+    monkeypatch.setattr(secrets, "_screen", lambda: None)
+    assert screened == [holds_secret(text.encode()) for text in texts]
+    assert sum(screened) > 30

@@ -208,3 +208,9 @@ def test_small_files_that_unpack_to_gigabytes_end_quickly_in_3_gb(source, out, k
     )
     expected = {"parquet": "64 oversized", "instruction": "1 too_long", "newlines": "blank lines"}[kind]
     assert (done.returncode, expected in done.stderr) == (2, True), done.stderr
+
+
+def test_every_part_of_a_data_set_is_read_or_stops_the_run(source, out):
+    write_files(source, {"a.json": json.dumps(ROWS[:4]), "b.json": json.dumps(ROWS[4:]), "info.json": '{"rows": 5}'})
+    assert sorted(prepare(out, source).texts()) == TEXTS
+    assert "c.json, line 1, is not JSON" in refusal(out, write_files(source, {"c.json": '[{"content": "cut'}))

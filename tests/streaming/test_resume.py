@@ -145,3 +145,15 @@ def test_a_state_notices_other_grammars_unless_it_is_older_than_that_check(rows)
         stream.load_state_dict(state)
     del state["identity"]["parser_versions"]
     stream.load_state_dict(state)
+
+
+def test_a_state_from_when_rows_among_code_were_text_serves_its_buffer_again(tmp_path, caplog):
+    files = {f"{n}.py": text for n, text in enumerate(numbered(9))} | {"table.csv": "a,b\n1,2\n"}
+    source, options = write_files(tmp_path, files), OPTIONS | {"buffer_bytes": 10**6, "valid_fraction": 0}
+    earlier, now = NumpyFIMStream(source, **options, read_as="files"), NumpyFIMStream(source, **options)
+    next(iter(earlier))
+    state, whole = earlier.state_dict(), listed(now)
+    del state["identity"]["read_as"]
+    now.load_state_dict(state)
+    assert listed(now) == whole
+    assert "served again from its start" in caplog.text

@@ -53,8 +53,8 @@ def file_shards(
     for entry in entries:
         if not entry.skipped and (reason := _reason_before_reading(entry, options)):
             entry = entry._replace(skipped=reason)
-        # Stored stream states depend on where shards end, so a file that is left out below still counts.
-        size += 0 if entry.skipped else entry.size
+        # Stored stream states depend on where shards end: a file of rows counts here, and a large notebook does not.
+        size += 0 if entry.skipped or entry.size > options.max_file_bytes else entry.size
         held.append(entry._replace(skipped="rows") if holds_rows(entry) else entry)
         if size >= SHARD_BYTES or len(held) == _FILES_PER_SHARD:
             yield FileShard(tuple(held), size, split)

@@ -62,10 +62,12 @@ def row_files(entries: Iterable[Entry], options: SourceOptions) -> list[Entry]:
         elif not _ABOUT_THE_DATA.search(entry.path):
             other_bytes += entry.size
 
-    known, others = found[Content.KNOWN_ROWS], found[Content.OTHER_ROWS]
-    tables = known or found[Content.ONE_KNOWN_OBJECT] or others
+    known, single, others = found[Content.KNOWN_ROWS], found[Content.ONE_KNOWN_OBJECT], found[Content.OTHER_ROWS]
+    # A file in the same format as known rows is a part of them. If it cannot be read, that must stop the run.
+    formats = {table_format(entry.url) for entry in known} | set(_ONLY_EVER_ROWS if options.read_as else ())
+    tables = known + [entry for entry in single + others if table_format(entry.url) in formats] or single or others
     if options.read_as == "rows":
-        return known + [entry for entry in others if table_format(entry.url) in _ONLY_EVER_ROWS] or tables
+        return tables
     weighed = [entry for entry in tables if not patterns(options.exclude).match_file(entry.within_source)]
     if scripts:
         weighed = [entry for entry in weighed if known and not _FIXTURE.search(entry.within_source)]
