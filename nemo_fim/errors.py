@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
+from nemo_fim.terminal_text import visible
+
 USER_ERROR_STATUS = 2
 
 
@@ -20,7 +22,7 @@ class WrongTokenizer(FIMError):
 
 def report_error(error: FIMError) -> int:
     """Print the message with no traceback, and return the exit status."""
-    print(f"nemo-fim: error: {error}", file=sys.stderr, flush=True)
+    print(f"nemo-fim: error: {visible(str(error))}", file=sys.stderr, flush=True)
     return USER_ERROR_STATUS
 
 

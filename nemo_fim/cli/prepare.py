@@ -20,10 +20,9 @@ from nemo_fim.cli.train import finetune_line, path_override, train_line
 from nemo_fim.corpus.preparing.options import PrepareOptions
 from nemo_fim.corpus.sources.records import SourceOptions
 from nemo_fim.corpus.summary import dominant_file
-from nemo_fim.errors import FIMError
-from nemo_fim.files.terminal_text import visible
 from nemo_fim.formats.headers import one_line
 from nemo_fim.formats.presets import FORMATS
+from nemo_fim.terminal_text import visible
 
 logger = logging.getLogger(__name__)
 
@@ -115,10 +114,7 @@ def run(given: argparse.Namespace) -> dict[str, Any]:
         **{key: getattr(given, key) for key in ("max_tokens", "valid_fraction", "seed", "system", "long_rows")},
     )
     execution = Execution(given.workers or default_workers(), given.scheduler, given.shard, given.merge)
-    try:
-        manifest = prepare(given.sources, given.valid, tokenizer, given.out, options, execution)
-    except FIMError as error:
-        raise FIMError(visible(str(error))) from None  # it may quote a name from the data
+    manifest = prepare(given.sources, given.valid, tokenizer, given.out, options, execution)
     if given.shard:
         return manifest
     if warning := dominant_file(manifest):

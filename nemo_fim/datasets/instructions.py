@@ -22,8 +22,8 @@ from nemo_fim.corpus.sources.records import Record, SourceOptions
 from nemo_fim.corpus.sources.table_shards import LineCounter
 from nemo_fim.errors import FIMError
 from nemo_fim.files.network import printable
-from nemo_fim.files.terminal_text import visible
 from nemo_fim.fim.sample import IGNORED
+from nemo_fim.terminal_text import visible
 from nemo_fim.tokenizer.loading import as_tokenizer
 
 logger = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from time import sleep, time
 from typing import Any, TypeVar
 
 from nemo_fim.errors import FIMError
-from nemo_fim.files.terminal_text import visible
+from nemo_fim.terminal_text import visible
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import jinja2
 
-from nemo_fim.files.terminal_text import visible
 from nemo_fim.inspection.checks import SOURCE_ORDER
 from nemo_fim.inspection.terminal import RATE_TITLES, verdict
+from nemo_fim.terminal_text import visible
 
 _EDGE_LINES = 3
 

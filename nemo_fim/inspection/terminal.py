@@ -7,8 +7,8 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from nemo_fim.files.terminal_text import visible
 from nemo_fim.inspection.reading import JOINED
+from nemo_fim.terminal_text import visible
 
 _STYLES = {"prefix": "blue", "suffix": "magenta", "middle": "bold green", JOINED: "cyan", "broken": "red"}
 _EDGE_LINES = 3

@@ -106,6 +106,7 @@ def test_rows_with_unknown_fields_beside_a_readme_are_refused(source, out):
     write_files(source, {"README.md": "About\n" * 99, "data.json": json.dumps([{"body": text} for text in TEXTS])})
     assert "Its fields are: body" in refusal(out, source)
     assert sorted(prepare(out, source, "--field=content=body").texts()) == TEXTS
+    assert "Its fields are: data" in refusal(out, write_files(source, {"data.json": json.dumps({"data": ROWS})}))
 
 
 def test_stored_names_of_languages_stay():

@@ -8,11 +8,11 @@ from nemo_fim.corpus.instructions.rows import Conversation, Infill, InstructionR
 from nemo_fim.corpus.instructions.templates import Exchange, Template, markup_in
 from nemo_fim.corpus.sources.records import Record
 from nemo_fim.errors import FIMError
-from nemo_fim.files.terminal_text import visible
 from nemo_fim.formats.headers import encode_segments
 from nemo_fim.formats.presets import FORMATS, required_tokens
 from nemo_fim.formats.prompt import make_prompt
 from nemo_fim.formats.resolver import resolve
+from nemo_fim.terminal_text import visible
 from nemo_fim.tokenizer.adapter import Tokenizer
 from nemo_fim.tokenizer.codec import Codec
 from nemo_fim.tokenizer.end_tokens import original_eos

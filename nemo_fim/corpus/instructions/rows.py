@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from nemo_fim.errors import FIMError, nearest
-from nemo_fim.files.terminal_text import visible
+from nemo_fim.terminal_text import visible
 
 _MESSAGE_LISTS = ("messages", "conversations", "conversation")
 _QUESTIONS = ("instruction", "prompt")

@@ -10,7 +10,7 @@ from nemo_fim.corpus.sources.notebooks import is_notebook, with_cells_as_text
 from nemo_fim.corpus.sources.records import Record, SourceOptions
 from nemo_fim.errors import FIMError, nearest
 from nemo_fim.files.table_parts import Fields
-from nemo_fim.files.terminal_text import visible
+from nemo_fim.terminal_text import visible
 
 TEXT_FIELDS = ("content", "text", "code")
 _PATH_FIELDS = ("path", "max_stars_repo_path", "file_path", "filepath", "filename", "file_name")
@@ -105,7 +105,7 @@ def _lacks_text(row: Iterable[str], wanted: str | None, where: str) -> FIMError:
         f"{where} has no field {repr(wanted) if wanted else 'content, text or code'}. "
         f"Its fields are: {visible(', '.join(row)) or 'none'}.{nearest(wanted or 'content', row)} "
         "Mend the row, or name the field that holds the code with --text-field. For instruction rows, "
-        "give --field instruction=NAME --field output=NAME."
+        "give --field instruction=NAME --field output=NAME. To train on the file as plain text, give --read-as files."
     )
 
 

@@ -15,7 +15,7 @@ from nemo_fim.corpus.sources.records import SourceOptions
 from nemo_fim.errors import FIMError
 from nemo_fim.files.network import printable, retried
 from nemo_fim.files.tables import Table, table_format
-from nemo_fim.files.terminal_text import visible
+from nemo_fim.terminal_text import visible
 
 logger = logging.getLogger(__name__)
 
@@ -133,4 +133,9 @@ def _content(entry: Entry, options: SourceOptions) -> Content:
         text_field, is_instruction = None, False
     if is_instruction or isinstance(first.get(text_field or ""), str | bytes):
         return Content.ONE_KNOWN_OBJECT if is_one_object else Content.KNOWN_ROWS
-    return Content.NO_ROWS if is_one_object else Content.OTHER_ROWS
+    # An object may wrap its rows, as {"data": [...]} does, or hold them by column.
+    wraps_rows = text_field or any(
+        isinstance(each, list) and each and isinstance(each[0], dict) for each in first.values()
+    )
+    may_hold_rows = not is_one_object or (wraps_rows and not _ABOUT_THE_DATA.search(entry.path))
+    return Content.OTHER_ROWS if may_hold_rows else Content.NO_ROWS
