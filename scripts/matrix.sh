@@ -56,9 +56,10 @@ for stack in ${@:-mcore-0.13.1 mcore-0.15.3 mcore-0.16.1 mcore-0.21 nemo-2.7 bri
       ;;
     bridge-0.8)
       mcore_021
-      once "$python312" -m pip install hydra-core einops datasets diffusers tensorboard
+      once "$python312" -m pip install hydra-core einops datasets diffusers tensorboard 'pydantic>=2,<3'
       once "$python312" -m pip install --no-deps megatron-bridge==0.8.0
-      "$python312" -m pytest -q --disable-warnings tests/stacks/bridge.py
+      once "$python312" -m pip install --no-deps --target "$stacks/transformer-engine-2.21" transformer-engine==2.21.0
+      TRANSFORMER_ENGINE=$stacks/transformer-engine-2.21 OMP_NUM_THREADS=1 "$python312" -m pytest -q --disable-warnings tests/stacks/bridge*.py
       ;;
     gpu-rehearsal)
       # Only Transformer Engine's Python. In .venv, megatron-core would find it and ask for CUDA.

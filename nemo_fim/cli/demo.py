@@ -17,7 +17,7 @@ from typing import Any
 from nemo_fim.cli.arguments import within
 from nemo_fim.cli.train import TRAINER, path_override
 from nemo_fim.errors import FIMError
-from nemo_fim.hosts.cpu.environment import let_idle_threads_sleep
+from nemo_fim.hosts.cpu.environment import hide_gpu_stack, let_idle_threads_sleep
 from nemo_fim.hosts.nemo.gpu_stack import CONTAINER, missing_for_recipes
 
 _MARKER = ".nemo-fim-demo"
@@ -42,6 +42,7 @@ def run(given: argparse.Namespace) -> dict[str, Any]:
     let_idle_threads_sleep()
     if missing := missing_for_recipes():
         print(f"The demo runs on the CPU. For a GPU it lacks: {', '.join(missing)}. The libraries are in {CONTAINER}.")
+        hide_gpu_stack()  # reading the checkpoint imports megatron-core here too
     device, platform = ("CPU", ["+platform=cpu"]) if missing else ("GPU", [])
     print("Making a tokenizer and a corpus from Python's standard library...")
     _prepare(out)

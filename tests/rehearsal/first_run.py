@@ -1,11 +1,13 @@
 """What a user meets first on a machine that has a GPU, its libraries, or only one of the two."""
 
+import json
 import os
+import subprocess
 import sys
 
 from nemo_fim.cli import demo
 from tests.support.models import report
-from tests.support.training import NO_SAVING, ROOT, STEPS, train
+from tests.support.training import ROOT
 
 
 def test_the_demo_takes_the_gpu_where_nothing_is_missing(tmp_path, monkeypatch):
@@ -19,7 +21,14 @@ def test_the_demo_takes_the_gpu_where_nothing_is_missing(tmp_path, monkeypatch):
     assert result["infill"]["middle"].strip()
 
 
-def test_the_cpu_platform_runs_where_transformer_engine_is_installed(job, tmp_path):
-    """This one is the wheel with no stand-ins, so even to import it is fatal."""
+def test_the_demo_runs_on_the_cpu_where_transformer_engine_is_installed_but_cannot_load(tmp_path):
+    """This is the wheel with no stand-ins, so to import it is fatal, in the demo and in its trainer."""
     path = os.pathsep.join([str(ROOT), os.environ["TRANSFORMER_ENGINE"]])
-    assert len(train(tmp_path, *job, NO_SAVING, PYTHONPATH=path).succeeded().losses()) == STEPS
+    command = [sys.executable, "-m", "nemo_fim", "demo", "--steps=2", "--json", "--out", tmp_path]
+    variables = os.environ | {"PYTHONPATH": path, "OMP_DISPLAY_ENV": "verbose"}
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "For a GPU it lacks: a GPU that torch can use, Apex. " in done.stderr
+    assert json.loads(done.stdout)["device"] == "cpu"
+    for output in (done.stderr, (tmp_path / "train.log").read_text()):
+        assert "GOMP_SPINCOUNT = '0'" in output  # OpenMP's own word that waiting threads sleep

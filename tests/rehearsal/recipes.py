@@ -111,8 +111,9 @@ def test_a_job_that_sigterm_stops_saves_and_resumes_as_if_unbroken(job, unbroken
 
 
 def test_a_nemo_file_that_no_validation_precedes_has_the_last_weights(job, tmp_path):
-    saving = "exp_manager.checkpoint_callback_params.save_nemo_on_train_end=true"
-    job = (*job, saving, "trainer.max_steps=3", "trainer.val_check_interval=2")
+    saver = "++exp_manager.checkpoint_callback_params"
+    only_the_file = (f"{saver}.save_nemo_on_train_end=true", f"{saver}.save_last=false")
+    job = (*job, *only_the_file, "trainer.max_steps=3", "trainer.val_check_interval=2")
     overlapped = rehearse(tmp_path / "overlapped", *job, ranks=2).succeeded()
     plain = rehearse(tmp_path / "plain", *job, "model.optim.overlap_param_sync=false", ranks=2).succeeded()
     assert_same_weights(tmp_path, overlapped.checkpoint("*.nemo"), plain.checkpoint("*.nemo"))
@@ -131,6 +132,13 @@ def test_a_finished_run_goes_on_with_a_new_length_and_rate(job, unbroken, tmp_pa
     assert list(run.losses()) == [6, 7]
     assert facts(run)["rates"] == pytest.approx([2e-3, 2e-3])  # the new schedule's end
     assert "step=8" in run.checkpoint("*-last").name
+
+
+def test_a_new_run_starts_from_the_weights_of_a_checkpoint(job, unbroken, tmp_path):
+    checkpoint = copy_of_step_3(unbroken, tmp_path)
+    run = rehearse(tmp_path / "job", *job, f"model.restore_from_ckpt={checkpoint}", NO_SAVING).succeeded()
+    assert_losses_match(run, 0, exported(checkpoint, tmp_path / "exported"))
+    assert run.losses()[STEPS - 1] < unbroken.losses()[STEPS - 1]
 
 
 def test_a_resume_is_exact_though_the_first_rank_holds_no_bias_or_norm(job, tmp_path):
