@@ -74,7 +74,7 @@ def _fim_block(args: argparse.Namespace) -> dict[str, Any]:
 def _build_datasets(sizes: list[int], vp_stage: int | None = None) -> list[Any]:
     """On every rank. Samples are pure, so each reads its own copy and no batch need be broadcast."""
     from megatron.training import get_args
-    from megatron.training.global_vars import get_run_config
+    from megatron.training.global_vars import get_run_config, get_train_state
 
     from nemo_fim.datasets.building import build_splits
     from nemo_fim.datasets.config import with_fim
@@ -82,10 +82,11 @@ def _build_datasets(sizes: list[int], vp_stage: int | None = None) -> list[Any]:
 
     _kind, plain, _is_packed = get_run_config().data.builder_inputs()
     config = with_fim(plain, _fim_block(get_args()))
-    datasets, args = build_splits(config, sizes), get_args()
-    if datasets[0] is not None and not args.skip_train:
-        run = checks.FolderRun(args.load if args.iteration else None, args.save, args.fim_allow_changed_resume)
-        checks.check_embedding(datasets[0], args.padded_vocab_size, "--padded-vocab-size")
+    datasets, job = build_splits(config, sizes), get_run_config()
+    if datasets[0] is not None and not job.validation.skip_train:
+        resumes_from = job.checkpoint.load if get_train_state().iteration else None
+        run = checks.FolderRun(resumes_from, job.checkpoint.save, get_args().fim_allow_changed_resume)
+        checks.check_embedding(datasets[0], job.tokenizer.padded_vocab_size, "--padded-vocab-size")
         checks.check_folder_run(datasets[0], sizes[0], run, "--fim-allow-changed-resume")
     return datasets
 

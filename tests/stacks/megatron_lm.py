@@ -54,6 +54,7 @@ def pretrain(folder, kit, ranks, *arguments):
     done = subprocess.run(
         command, cwd=folder, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=300
     )
+    print(done.stdout[-4000:])  # for pytest to show on a failure
     losses = {int(step): float(loss) for step, loss in re.findall(r"iteration +(\d+)/.*lm loss: (\S+)", done.stdout)}
     return done, losses, [list(map(json.loads, path.read_text().splitlines())) for path in sorted(folder.glob("rank*"))]
 
