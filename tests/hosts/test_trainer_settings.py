@@ -43,6 +43,7 @@ SAVING = "++exp_manager.checkpoint_callback_params"
         ("trainer.limit_val_batches=-1", "a share from 0.0 to 1.0"),
         (f"{SAVING}.monitor=val_acc", "does not log"),
         (f"{SAVING}.monitor=null", "does not log"),
+        (f"{SAVING}.train_time_interval=3600", "Use every_n_train_steps"),
         (f"{SAVING}.save_weights_only=true", "fails at its first save"),
     ],
 )

@@ -13,12 +13,14 @@ from nemo_fim.errors import FIMError
 
 LOSS_AVERAGES = ("micro_batch", "global_batch")
 _REPEATS = "it ends Lightning's epoch early, and the loader would then repeat its samples"
+_SAVING = "exp_manager.checkpoint_callback_params"
 _FIXED = {
     "trainer.accumulate_grad_batches": (1, "NeMo accumulates by itself, up to model.global_batch_size"),
     "trainer.overfit_batches": (0, _REPEATS),
     "trainer.check_val_every_n_epoch": (1, "a run is one Lightning epoch, so it would never validate or save"),
     "trainer.use_distributed_sampler": (False, "NeMo's own sampler shares the samples among the ranks"),
-    "exp_manager.checkpoint_callback_params.save_weights_only": (False, "NeMo 2.4 fails at its first save with it"),
+    f"{_SAVING}.train_time_interval": (None, "it must be a timedelta, which no config can hold. Use every_n_train_steps"),
+    f"{_SAVING}.save_weights_only": (False, "NeMo 2.4 fails at its first save with it"),
     "model.rampup_batch_size": (
         None,
         "NeMo 2.4 fails in its first step with it. Start a new stage with a larger batch",
@@ -106,17 +108,17 @@ def _has_validation(data: DictConfig) -> bool:
 
 
 def _fit_saving(saving: DictConfig, trainer: DictConfig, name: str) -> None:
-    where, monitor = "exp_manager.checkpoint_callback_params", saving.get("monitor", "val_loss")
+    monitor = saving.get("monitor", "val_loss")
     if not isinstance(monitor, str) or (monitor.startswith("val") and monitor != "val_loss"):
-        raise FIMError(f"{where}.monitor is {monitor}, which NeMo's GPT does not log. Set it to val_loss or step.")
+        raise FIMError(f"{_SAVING}.monitor is {monitor}, which NeMo's GPT does not log. Set it to val_loss or step.")
     if saving.get("save_top_k", 3) != 0:
         saving.save_last = True  # a time limit, a preemption and the run's end all save through it
     filename = saving.get("filename") or f"{name}--{{{monitor}:.4f}}-{{epoch}}"
     if not trainer.limit_val_batches:
         filename = re.sub(r"-?\{val_loss[^}]*\}", "", filename)
-        if not (saving.get("every_n_train_steps") or saving.get("train_time_interval")):
+        if not saving.get("every_n_train_steps"):
             saving.every_n_train_steps = trainer.val_check_interval  # NeMo saves only after a validation
-    if saving.get("every_n_train_steps") or saving.get("train_time_interval"):
+    if saving.get("every_n_train_steps"):
         saving.every_n_epochs = 0  # Lightning takes one trigger, and NeMo's default is this one
     # NeMo does not save under a name that is taken, and says so only in passing.
     saving.filename = filename if re.search(r"\{step[:}]", filename) else f"{filename}-{{step}}"
