@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 BatchEncoder = Callable[[list[str]], list[NDArray[Any]]]
 _CHANGED_BY_NORMALISERS = "\u00c9 e\u0301 \uf900 \ufb01 \u00a0 q\u0307\u0323"
+_TEXTS_PER_LOAD, _CHARACTERS_PER_LOAD = 200_000, 200_000_000
 
 
 class BulkEncoder:
@@ -76,7 +77,7 @@ class BulkEncoder:
 
     @cached_property
     def _fast(self) -> BatchEncoder:
-        return (_with_tokenizers_1 if IS_COMPILED else _with_fastokens)(self._spec or "")
+        return _with_tokenizers_1(self._spec or "") if IS_COMPILED else _WithFastokens(self._spec or "")
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_fast"}
@@ -92,14 +93,21 @@ def _with_tokenizers_1(spec: str) -> BatchEncoder:
     return lambda texts: list(map(encode_one, texts))
 
 
-def _with_fastokens(spec: str) -> BatchEncoder:
-    import fastokens
+class _WithFastokens:
+    """fastokens remembers every word that it has seen, with no bound. So it is loaded anew now and then."""
 
-    tokenizer = fastokens.Tokenizer.from_json_str(spec)
+    def __init__(self, spec: str) -> None:
+        import fastokens
 
-    def encode(texts: list[str]) -> list[NDArray[Any]]:
-        ids, offsets = tokenizer.encode_batch_flat(texts, split_special_tokens=True)
+        self._load = lambda: fastokens.Tokenizer.from_json_str(spec)
+        self._tokenizer, self._texts, self._characters = self._load(), 0, 0
+
+    def __call__(self, texts: list[str]) -> list[NDArray[Any]]:
+        if self._texts > _TEXTS_PER_LOAD or self._characters > _CHARACTERS_PER_LOAD:
+            self._tokenizer = None  # so that the two are not held at once
+            self._tokenizer, self._texts, self._characters = self._load(), 0, 0
+        self._texts += len(texts)
+        self._characters += sum(map(len, texts))
+        ids, offsets = self._tokenizer.encode_batch_flat(texts, split_special_tokens=True)
         flat = np.frombuffer(ids, dtype=np.uint32)
         return [flat[start:stop] for start, stop in pairwise(np.frombuffer(offsets, dtype=np.uint64).tolist())]
-
-    return encode

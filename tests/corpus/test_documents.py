@@ -12,6 +12,8 @@ from nemo_fim import FIMError, load_tokenizer
 from nemo_fim.corpus.indexed import write_index
 from nemo_fim.formats.headers import file_segments
 from nemo_fim.formats.presets import FORMATS
+from nemo_fim.tokenizer import bulk
+from nemo_fim.tokenizer.codec import Codec
 from tests.support.code import short_files
 from tests.support.corpora import build, write_corpus
 from tests.support.preparing import call, content_rows, json_lines, numbered, prepare, snapshot, write_files
@@ -185,3 +187,11 @@ def test_the_default_format_and_end_token_are_the_base_models_own(source, out, n
     prepared = prepare(out, write_files(source, {"a.jsonl": content_rows(numbered(3))}), tokenizer=published(name))
     assert (prepared.report["format"], prepared.report["added_tokens"]) == (format, [])
     assert {ids[-1] for ids in prepared.ids()} == {load_tokenizer(published(name)).token_id(eod)}
+
+
+def test_fastokens_is_loaded_anew_without_a_change_of_ids(kit, monkeypatch):
+    monkeypatch.setattr(bulk, "_TEXTS_PER_LOAD", 2)
+    encoder = bulk.BulkEncoder(Codec(kit.tokenizer))
+    first = encoder._fast._tokenizer
+    assert [encoder.encode(text, len(text))[0].tolist() for text in numbered(5)] == list(map(kit.plain, numbered(5)))
+    assert encoder._fast._tokenizer is not first

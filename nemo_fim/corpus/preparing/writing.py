@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from nemo_fim.corpus import catalog
-from nemo_fim.corpus.indexed import _HEADER, _MAGIC, _TYPES, token_type
+from nemo_fim.corpus.indexed import index_header, token_type
 from nemo_fim.corpus.preparing.encoded import Merge, ShardReader
 from nemo_fim.corpus.preparing.grouping import group
 from nemo_fim.corpus.preparing.partitions import read_partition
@@ -180,8 +180,7 @@ def write_section(merge: Merge, place: SectionPlace, result: Path) -> None:
 def _write_index(path: str, lengths: Any, place: SectionPlace, dtype: np.dtype[Any]) -> None:
     """After its header, the index has every length, then every pointer, then every document boundary."""
     first, count = place.before.documents, place.whole_split.documents
-    code = next(code for code, name in _TYPES.items() if name == dtype.name)
-    header = _HEADER.pack(_MAGIC, 1, code, count, count + 1)
+    header = index_header(count, dtype)
     pointers = (place.before.tokens + lengths.cumsum() - lengths) * dtype.itemsize
     with _opened_at(path, 0) as file:
         file.write(header)
