@@ -58,8 +58,11 @@ for stack in ${@:-mcore-0.13.1 mcore-0.15.3 mcore-0.16.1 mcore-0.21 nemo-2.7 bri
       mcore_021
       once "$python312" -m pip install hydra-core einops datasets diffusers tensorboard 'pydantic>=2,<3'
       once "$python312" -m pip install --no-deps megatron-bridge==0.8.0
-      once "$python312" -m pip install --no-deps --target "$stacks/transformer-engine-2.21" transformer-engine==2.21.0
-      TRANSFORMER_ENGINE=$stacks/transformer-engine-2.21 OMP_NUM_THREADS=1 "$python312" -m pytest -q --disable-warnings tests/stacks/bridge*.py
+      # Apart from the environment, where megatron-core would find them and ask for CUDA.
+      engine=$stacks/transformer-engine-2.21
+      once "$python312" -m pip install --no-deps --target "$engine" transformer-engine==2.21.0 nvidia-modelopt==0.49.0 \
+        nvidia-ml-py==13.620.70 PuLP==3.3.2 scipy==1.18.1
+      TRANSFORMER_ENGINE=$engine OMP_NUM_THREADS=1 "$python312" -m pytest -q --disable-warnings tests/stacks/bridge{,_training}.py
       ;;
     gpu-rehearsal)
       # Only Transformer Engine's Python. In .venv, megatron-core would find it and ask for CUDA.

@@ -19,6 +19,7 @@ from nemo_fim.cli.train import TRAINER, path_override
 from nemo_fim.errors import FIMError
 from nemo_fim.hosts.cpu.environment import hide_gpu_stack, let_idle_threads_sleep
 from nemo_fim.hosts.nemo.gpu_stack import CONTAINER, missing_for_recipes
+from nemo_fim.terminal_text import visible
 
 _MARKER = ".nemo-fim-demo"
 _VOCABULARY_SIZE = 2048
@@ -63,8 +64,6 @@ def run(given: argparse.Namespace) -> dict[str, Any]:
 
 
 def describe(report: dict[str, Any]) -> str:
-    from nemo_fim.inspection.views import visible
-
     filled = visible("{prefix}«{middle}»{suffix}".format(**report["infill"]))
     return (
         f"\nThe loss went from {report['first_loss']:.2f} to {report['last_loss']:.2f}.\n"

@@ -1,7 +1,6 @@
 """One rank of a rehearsed job: `nemo-fim train` on the pretend GPU."""
 
 import json
-import multiprocessing
 import os
 import signal
 import sys
@@ -10,7 +9,6 @@ import tests.rehearsal.pretend_gpu  # noqa: F401
 
 # isort: split
 import torch
-from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.dist_checkpointing.strategies.filesystem_async import FileSystemWriterAsync
 from nemo.collections.nlp.models.language_modeling.megatron_gpt_model import MegatronGPTModel
 
@@ -20,8 +18,6 @@ from nemo_fim.hosts.nemo.wrapping import around
 
 def main():
     sys.argv.append("trainer.accelerator=cpu")  # the one setting that is not the GPU's
-    # megatron-core would spawn a process to hold this queue, which takes longer than the whole job.
-    filesystem_async._results_queue = multiprocessing.get_context("fork").Queue()
     train.main()
 
 

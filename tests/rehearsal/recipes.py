@@ -111,9 +111,8 @@ def test_a_job_that_sigterm_stops_saves_and_resumes_as_if_unbroken(job, unbroken
 
 
 def test_a_nemo_file_that_no_validation_precedes_has_the_last_weights(job, tmp_path):
-    saver = "++exp_manager.checkpoint_callback_params"
-    only_the_file = (f"{saver}.save_nemo_on_train_end=true", f"{saver}.save_last=false")
-    job = (*job, *only_the_file, "trainer.max_steps=3", "trainer.val_check_interval=2")
+    saving = "exp_manager.checkpoint_callback_params.always_save_nemo=true"  # it comes before the checkpoint itself
+    job = (*job, saving, "trainer.max_steps=3", "trainer.val_check_interval=2")
     overlapped = rehearse(tmp_path / "overlapped", *job, ranks=2).succeeded()
     plain = rehearse(tmp_path / "plain", *job, "model.optim.overlap_param_sync=false", ranks=2).succeeded()
     assert_same_weights(tmp_path, overlapped.checkpoint("*.nemo"), plain.checkpoint("*.nemo"))
