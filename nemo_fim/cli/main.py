@@ -7,7 +7,7 @@ import os
 import sys
 from contextlib import redirect_stdout
 
-from nemo_fim.cli import demo, eval, export, import_, inspect, lora, plan, prepare, train
+from nemo_fim.cli import demo, eval, export, import_, inspect, lora, plan, prepare, train, train_bridge
 from nemo_fim.errors import FIMError, report_error
 from nemo_fim.version import __version__
 
@@ -27,7 +27,7 @@ _BREACH_STATUS, _INTERRUPTED_STATUS = 1, 130
 def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if arguments[:1] == ["train"]:
-        train.run(arguments[1:])
+        return _train(arguments[1:])
     parser, commands = _parsers()
     if not arguments or arguments[0] not in commands:
         parser.parse_args(arguments)  # prints the help, the version or the mistake, and exits
@@ -50,6 +50,14 @@ def main(arguments: list[str] | None = None) -> int:
     return 0 if report.get("ok", True) else _BREACH_STATUS
 
 
+def _train(arguments: list[str]) -> int:
+    """All arguments but `--host` are the host's own."""
+    parser = argparse.ArgumentParser(prog="nemo-fim train", add_help=False, allow_abbrev=False)
+    parser.add_argument("--host", choices=("nemo", "bridge"), default="nemo")
+    given, rest = parser.parse_known_args(arguments)
+    return train_bridge.run(rest) if given.host == "bridge" else train.run(rest)
+
+
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(prog="nemo-fim", description="Train code models to fill in the middle.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -59,7 +67,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         own = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
         command.add_arguments(own)
         own.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
-    commands.add_parser("train", help=train.__doc__)
+    commands.add_parser("train", help=f"{train.__doc__} With --host bridge, Megatron-Bridge trains instead.")
     return parser, dict(commands.choices)
 
 

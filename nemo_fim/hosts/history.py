@@ -1,10 +1,12 @@
 """Takes a run on from a checkpoint, for any host that can store a record of ours there."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import torch.distributed
 from megatron.core.datasets.utils import Split
 
 from nemo_fim.datasets.blends import Blend
@@ -72,6 +74,22 @@ def build_held_out(config: GPTFIMDatasetConfig, split: Split, size: int | None, 
     if size == 0 or not (builder := SplitBuilder(config, split)).corpora:
         return None
     return builder.build(builder.first_stage(size, at_least), at_least)[0]
+
+
+@contextmanager
+def first_rank_first() -> Iterator[None]:
+    """So that the others find its index cache. Where they do not, they build their own."""
+    if not torch.distributed.is_initialized():
+        yield
+        return
+    is_first = torch.distributed.get_rank() == 0
+    if not is_first:
+        torch.distributed.barrier()
+    try:
+        yield
+    finally:
+        if is_first:
+            torch.distributed.barrier()  # after a refusal too, so that every rank ends with the same message
 
 
 def _warn_about_new_windows(last: Stage, stage: Stage, log: Log) -> None:

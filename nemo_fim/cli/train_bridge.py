@@ -1,0 +1,34 @@
+"""Fine-tune a Hugging Face model on a prepared folder with Megatron-Bridge. Start several ranks with torchrun."""
+
+import argparse
+from pathlib import Path
+
+from nemo_fim.errors import FIMError, report_error
+
+
+def run(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="nemo-fim train --host bridge", description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face model: a folder, or a name on the Hub")
+    add("data", metavar="DATA", help="a folder that `nemo-fim prepare` wrote")
+    add("overrides", nargs="*", metavar="OVERRIDE", help="Bridge's own, such as train.train_iters=100")
+    add("--out", required=True, type=Path, metavar="DIR", help="the run's folder; a run that is there goes on")
+    given = parser.parse_intermixed_args(arguments)
+    try:
+        _require_bridge()
+        from nemo_fim.hosts.bridge.train import train
+
+        train(given.model, given.data, given.out, given.overrides)
+    except FIMError as error:
+        return report_error(error)
+    return 0
+
+
+def _require_bridge() -> None:
+    try:
+        import megatron.bridge  # noqa: F401
+    except ImportError as error:
+        raise FIMError(
+            f"--host bridge needs Megatron-Bridge 0.8 and Transformer Engine, which do not import ({error}). "
+            "Install nemo-fim in an environment that has them, or leave --host out to train with NeMo."
+        ) from None
