@@ -69,7 +69,8 @@ def _locate(name: str) -> Path:
     if found is None:
         raise FIMError(
             f"Tokenizer {name} has no {' or '.join(_VOCABULARY_FILES)}. "
-            "Check the name, or write one with transformers: AutoTokenizer.from_pretrained(...).save_pretrained(folder)."
+            "Check the name, or save one with transformers: "
+            "AutoTokenizer.from_pretrained(...).save_pretrained(folder)."
         )
     for file_name in (*_SETTINGS_FILES, _TEMPLATE_FILE):
         find_file(name, file_name)
