@@ -66,7 +66,10 @@ def use_fim_dataset() -> None:
 
     @around(exp_manager, "check_resume")
     def choose_checkpoint(original: Any, trainer: Any, *arguments: Any, **keywords: Any) -> None:
-        resume.choose_checkpoint(original, trainer.fim_job, trainer, *arguments, **keywords)
+        if hasattr(trainer, "fim_job"):
+            resume.choose_checkpoint(original, trainer.fim_job, trainer, *arguments, **keywords)
+        else:  # a script that makes its trainer without NeMo's builder
+            original(trainer, *arguments, **keywords)
 
     @around(model_utils, "convert_model_config_to_dict_config")
     def keep_names_as_text(original: Any, config: Any) -> DictConfig:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 STATE_KEY = "nemo_fim"
 SAMPLE_COUNT = "sample count (max_steps × global_batch_size)"
 _COMMON_FILE = "common.pt"
+_UNREADABLE = (OSError, ValueError, RuntimeError, EOFError, pickle.UnpicklingError)
 _SAMPLE_KEYS = (
     "data_prefix", "data_impl", "splits_string", "seq_length", "fim", "no_seqlen_plus_one_input_tokens",
     "reset_position_ids", "reset_attention_mask", "eod_mask_loss",
@@ -50,19 +52,17 @@ def sample_settings(model: Mapping[str, Any]) -> dict[str, Any]:
 
 def latest_checkpoint(folder: Path) -> Path | None:
     """The whole one with the most steps, whatever its name. None if the run has not finished a save yet."""
-    steps, damaged = {}, []
-    for path in sorted(path for path in folder.glob("*") if path.is_dir() and _is_checkpoint(path)):
-        if path.with_name(f"{path.name}-unfinished").exists():  # NeMo's mark of a save that was killed
-            continue
-        if damage := _damage(path):
-            damaged.append(f"{path} is damaged: {damage}.")
-        else:
-            steps[path] = _common_state(path)["global_step"]
-    if damaged and not steps:
+    saves = [path for path in folder.glob("*") if path.is_dir() and _is_checkpoint(path) and not _was_killed(path)]
+    damaged = []
+    for path in sorted(saves, key=lambda path: (_steps(path), path.name.endswith("-last"), path.name), reverse=True):
+        if not (damage := _damage(path)):
+            for message in damaged:
+                logger.warning("nemo-fim: %s It is passed over.", message)
+            return path
+        damaged.append(f"{path} is damaged: {damage}.")
+    if damaged:
         raise FIMError(f"{' '.join(damaged)} Copy the run again, or delete that to start from the first step.")
-    for message in damaged:
-        logger.warning("nemo-fim: %s It is passed over.", message)
-    return max(steps, key=lambda path: (steps[path], path.name.endswith("-last")), default=None)
+    return None
 
 
 def read_checkpoint(path: str, file: str | None = None) -> Saved | None:
@@ -122,6 +122,19 @@ def _is_checkpoint(folder: Path) -> bool:
     return (folder / _COMMON_FILE).exists() or (folder / "metadata.json").exists() or any(folder.glob("*.distcp"))
 
 
+def _was_killed(folder: Path) -> bool:
+    """NeMo keeps this mark beside a checkpoint while it writes or removes it."""
+    return folder.with_name(f"{folder.name}-unfinished").exists()
+
+
+def _steps(folder: Path) -> float:
+    """One that cannot be read counts as the latest, so that it is reported."""
+    try:
+        return _common_state(folder).get("global_step", 0)
+    except _UNREADABLE:
+        return math.inf
+
+
 def _common_state(folder: Path) -> dict[str, Any]:
     return torch.load(folder / _COMMON_FILE, map_location="cpu", mmap=True, weights_only=False)
 
@@ -141,6 +154,6 @@ def _damage(folder: Path) -> str | None:
                 return f"{name} is cut off"
     except FileNotFoundError:
         return f"{name} is missing"
-    except (OSError, ValueError, RuntimeError, EOFError, pickle.UnpicklingError):
+    except _UNREADABLE:
         return f"{name} cannot be read"
     return None

@@ -19,7 +19,10 @@ _FIXED = {
     "trainer.overfit_batches": (0, _REPEATS),
     "trainer.check_val_every_n_epoch": (1, "a run is one Lightning epoch, so it would never validate or save"),
     "trainer.use_distributed_sampler": (False, "NeMo's own sampler shares the samples among the ranks"),
-    f"{_SAVING}.train_time_interval": (None, "it must be a timedelta, which no config can hold. Use every_n_train_steps"),
+    f"{_SAVING}.train_time_interval": (
+        None,
+        "it must be a timedelta, which no config can hold. Use every_n_train_steps",
+    ),
     f"{_SAVING}.save_weights_only": (False, "NeMo 2.4 fails at its first save with it"),
     "model.rampup_batch_size": (
         None,
