@@ -182,11 +182,6 @@ class GPTFIMDataset(GPTDataset):
         state["unique_identifiers"] = json.loads(self.unique_description)
         return state
 
-    # TEMPORARY: for tests that have not moved to `source` yet.
-    _sample = property(lambda self: self.source.sample)
-    _excerpts = property(lambda self: self.source.excerpts)
-    _transform = property(lambda self: self.source.transform)
-
 
 def _as_range(documents: NDArray[np.int32]) -> range | NDArray[np.int32]:
     """The builder's splits are ranges, which cost nothing to pickle."""

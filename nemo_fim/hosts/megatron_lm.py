@@ -9,6 +9,7 @@ from typing import Any
 
 from nemo_fim.errors import FIMError, stopping_on_user_error
 from nemo_fim.formats.settings import TOKEN_KEYS, parse_settings
+from nemo_fim.hosts.cpu.environment import hide_gpu_stack
 
 _THEIR_KEYS = ("rate", "spm_rate", "split_sample", "fragment_rate", "no_prefix")
 _OUR_KEYS = {
@@ -24,6 +25,8 @@ _OTHER_DATASETS = ("sft", "use_varlen_dataset", "sequence_packing_scheduler", "d
 
 @stopping_on_user_error()
 def main() -> None:
+    if "--cpu-stand-ins" in sys.argv:
+        hide_gpu_stack()
     try:
         from megatron.core.enums import ModelType
         from megatron.training import argument_utils, arguments, global_vars, training

@@ -11,7 +11,6 @@ from nemo_fim.fim.pieces import Excerpt
 from nemo_fim.inspection.reading import Served
 from nemo_fim.sampling.packed_rows import PackedRows
 from nemo_fim.sampling.source import SampleSource
-from nemo_fim.terminal_text import visible as visible
 from nemo_fim.tokenizer.codec import Codec
 
 

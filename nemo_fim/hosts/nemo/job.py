@@ -1,21 +1,19 @@
 """Completes a job's config: prepared folders, epochs, the preset of `+fim=NAME`, and where indices are cached."""
 
 import copy
-import os
 import re
 from pathlib import Path
 from typing import Any
 
-import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict, read_write
 
-from nemo_fim.corpus.manifest import DATA_FILE, read_manifest
 from nemo_fim.errors import FIMError, nearest
 from nemo_fim.formats.resolver import complete_block
 from nemo_fim.formats.settings import TOKEN_KEYS, Settings, parse_settings
 from nemo_fim.hosts.nemo.epochs import set_steps, split_blend
 from nemo_fim.hosts.nemo.model_settings import fit_model
 from nemo_fim.hosts.nemo.trainer_settings import check_data_keys, fit_trainer
+from nemo_fim.hosts.prepared import read_prepared
 
 _OUR_DATA_KEYS = ("add_fim", "fim", "fim_preset", "allow_changed_resume", "loss_average")
 
@@ -118,7 +116,7 @@ def _run_folder(config: DictConfig) -> Path:
 
 def _use_prepared(config: DictConfig) -> None:
     """`+data=FOLDER`, or `+data=[WEIGHT,FOLDER,WEIGHT,FOLDER]`."""
-    members = [(weight, _read_data_file(Path(path).expanduser())) for weight, path in split_blend(config.data)]
+    members = [(weight, literal(read_prepared(path)._asdict())) for weight, path in split_blend(config.data)]
     if not members:
         raise FIMError("data is an empty list. Give it a folder that `nemo-fim prepare` wrote.")
     first = members[0][1]
@@ -136,15 +134,3 @@ def _use_prepared(config: DictConfig) -> None:
             "trainer.limit_val_batches=0."
         )
     config.model.data.data_prefix = {"train": blend("train"), "validation": blend("valid"), "test": None}
-
-
-def _read_data_file(path: Path) -> dict[str, Any]:
-    path = Path(os.path.abspath(path / DATA_FILE if path.is_dir() else path))
-    if not path.is_file() or read_manifest(path.parent) is None:
-        raise FIMError(f"data: {path} is not part of a finished `nemo-fim prepare` folder. Run prepare to its end.")
-    try:
-        data = yaml.safe_load(path.read_bytes())
-        paths = {key: data[key] and literal(str(path.parent / data[key])) for key in ("train", "valid", "tokenizer")}
-        return {"format": data["format"], "eod": literal(data["eod"]), **paths}
-    except (yaml.YAMLError, KeyError, TypeError) as error:
-        raise FIMError(f"{path} is damaged ({error!r}). Delete it and run the same prepare command again.") from None

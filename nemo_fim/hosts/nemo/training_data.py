@@ -1,16 +1,13 @@
 """Gives NeMo's model its datasets, with the checks that every host makes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import torch.distributed
 from megatron.core.datasets.utils import Split
 from nemo.utils import logging
 
 from nemo_fim.hosts import checks
-from nemo_fim.hosts.history import History, build_held_out
+from nemo_fim.hosts.history import History, build_held_out, first_rank_first
 from nemo_fim.hosts.nemo import job_data
 from nemo_fim.hosts.nemo.saved import SAMPLE_COUNT, Saved
 
@@ -21,7 +18,7 @@ def build_datasets(model: Any, saved: Saved | None) -> tuple[Any, Any, Any]:
         model.cfg, model.tokenizer, create_attention_mask=not model.get_attention_mask_from_fusion
     )
     test_size = None if isinstance(trainer.limit_test_batches, float) else trainer.limit_test_batches * batch_size
-    with _first_rank_first():
+    with first_rank_first():
         train, history = job_data.build_training(config, model.cfg, trainer.max_steps, saved, logging)
         valid_size = job_data.validation_size(trainer, batch_size, history)
         # At least one batch, or NeMo would pass over validation, and with it over saving.
@@ -53,16 +50,3 @@ def record_stock_run(model: Any, saved: Saved | None) -> None:
             f"nemo-fim: {changes}, so NeMo's own dataset may repeat or skip samples. A run with add_fim: true goes on "
             "exactly, also with fim.rate: 0."
         )
-
-
-@contextmanager
-def _first_rank_first() -> Iterator[None]:
-    """So that the others find its index cache. Where they do not, they build their own."""
-    is_first = torch.distributed.get_rank() == 0
-    if not is_first:
-        torch.distributed.barrier()
-    try:
-        yield
-    finally:
-        if is_first:
-            torch.distributed.barrier()  # after a refusal too, so that every rank ends with the same message

@@ -1,3 +1,0 @@
-"""TEMPORARY."""
-
-from nemo_fim.hosts.nemo.composing import compose_job as compose_job
