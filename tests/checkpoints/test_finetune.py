@@ -7,14 +7,15 @@ import pytest
 import torch
 
 from tests.support.code import short_files
+from tests.support.forking import train_forked
 from tests.support.models import load_model, refused, report, save_model
 from tests.support.preparing import content_rows, json_lines, prepare, write_files
-from tests.support.training import NO_SAVING, train
+from tests.support.training import NO_SAVING
 
 pytestmark = pytest.mark.slow
 SIZES = ("model.global_batch_size=4", "model.encoder_seq_length=96", "model.data.num_workers=0", "model.optim.lr=1e-2")
 SHORT = ("trainer.max_steps=6", "trainer.val_check_interval=3", "trainer.enable_progress_bar=false")
-PARALLEL = ("trainer.devices=4", "model.tensor_model_parallel_size=2", "model.pipeline_model_parallel_size=2")
+PARALLEL = ("model.tensor_model_parallel_size=2", "model.pipeline_model_parallel_size=2")
 
 
 def finetuning(folder, kind, kit):
@@ -39,7 +40,7 @@ def loss_in_transformers(folder, batch):
 @pytest.mark.parametrize("kind", ["gpt2", "qwen2", "granite"])
 def test_code_and_instructions_train_at_tp_and_pp_resume_and_export(kit, tmp_path, kind):
     job = finetuning(tmp_path, kind, kit)
-    run = train(tmp_path / "parallel", *job, *PARALLEL).succeeded()
+    run = train_forked(tmp_path / "parallel", *job, *PARALLEL, ranks=4).succeeded()
     assert all(run.batches(rank) == run.batches() for rank in (1, 2, 3))
     shown = report("inspect", tmp_path / "model", *job[2:], "--step=0")
     assert shown["ok"]
@@ -67,7 +68,7 @@ def test_code_and_instructions_train_at_tp_and_pp_resume_and_export(kit, tmp_pat
 
     if kind == "gpt2":
         renamed = f"model.resume_from_checkpoint={shutil.copytree(checkpoint, tmp_path / 'renamed')}"
-        resumed = train(tmp_path / "resumed", *job, *PARALLEL, NO_SAVING, renamed).succeeded()
+        resumed = train_forked(tmp_path / "resumed", *job, *PARALLEL, NO_SAVING, renamed, ranks=4).succeeded()
         assert resumed.batches() == {step: batch for step, batch in run.batches().items() if step >= 3}
         assert resumed.losses() == {step: loss for step, loss in run.losses().items() if step >= 3}
 
