@@ -120,7 +120,8 @@ class GPTFIMDataset(GPTDataset):
         """By GPTDataset's own code, with its cache off: that one is trusted blindly, and written by one rank only."""
         self._check_size(corpus)
         config, self.config = self.config, copy.copy(self.config)
-        vars(self.config).update(path_to_cache="", defer_npy_index_mmap=False, fast_cache_load=False)
+        self.config.path_to_cache = ""  # None would mean a folder beside the corpus
+        self.config.defer_npy_index_mmap = self.config.fast_cache_load = False
 
         def is_worth_showing(record: logging.LogRecord) -> bool:
             return "path_to_cache is None" not in record.getMessage()

@@ -53,7 +53,7 @@ def sample_settings(model: Mapping[str, Any]) -> dict[str, Any]:
 def latest_checkpoint(folder: Path) -> Path | None:
     """The whole one with the most steps, whatever its name. None if the run has not finished a save yet."""
     saves = [path for path in folder.glob("*") if path.is_dir() and _is_checkpoint(path) and not _was_killed(path)]
-    damaged = []
+    damaged: list[str] = []
     for path in sorted(saves, key=lambda path: (_steps(path), path.name.endswith("-last"), path.name), reverse=True):
         if not (damage := _damage(path)):
             for message in damaged:
