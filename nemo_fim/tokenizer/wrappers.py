@@ -3,7 +3,7 @@
 from typing import Any
 
 from nemo_fim.errors import FIMError
-from nemo_fim.tokenizer.adapter import Tokenizer
+from nemo_fim.tokenizer.adapter import Tokenizer, backend_of
 from nemo_fim.tokenizer.backend import Backend
 from nemo_fim.tokenizer.huggingface import HuggingFaceBackend
 from nemo_fim.tokenizer.opaque import OpaqueBackend, host_encode, method
@@ -48,7 +48,9 @@ def host_disagreement(host: Any, tokenizer: Tokenizer, name: str, token: int) ->
     if host is not tokenizer:
         if hasattr(host, "tokens_to_ids") and (looked_up := list(host.tokens_to_ids([name]))) != [token]:
             return f"the tokenizer's look-up gives {looked_up}"
-        if encodings[0] != [token] or not hasattr(host, "special_token_to_id"):
+        # SentencePiece reads no control symbol from text, nor NeMo's wrappers a token that they added.
+        is_by_id_only = hasattr(host, "special_token_to_id") or isinstance(backend_of(tokenizer), SentencePieceBackend)
+        if encodings[0] != [token] or not is_by_id_only:
             encodings.append(host_encode(host, name))
     for ids in encodings:
         beside = [other for other in ids if other not in (token, tokenizer.bos, tokenizer.eod)]

@@ -36,6 +36,7 @@ SAVING = "++exp_manager.checkpoint_callback_params"
         ("+trainer.check_val_every_n_epoch=2", "never validate or save"),
         ("trainer.use_distributed_sampler=true", "Set it to false"),
         ("trainer.enable_checkpointing=true", "exp_manager makes the checkpoints"),
+        ("~trainer", "no trainer section of keys and values"),
         ("trainer.max_steps=0", "whole number above 0"),
         ("trainer.max_steps=1e3", "whole number above 0"),
         ("trainer.val_check_interval=0", "limit_val_batches=0"),

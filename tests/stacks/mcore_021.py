@@ -9,10 +9,11 @@ import sys
 import numpy as np
 import pytest
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+from megatron.core.tokenizers import MegatronTokenizer
 
 from nemo_fim import FIMError, GPTFIMDataset, GPTFIMDatasetConfig, load_tokenizer
 from tests.support.code import short_files
-from tests.support.corpora import FIELDS, all_tokens, as_lists, build
+from tests.support.corpora import FIELDS, all_tokens, as_lists, build, write_corpus
 from tests.support.preparing import content_rows, snapshot, write_files
 from tests.support.tokenizers import KINDS
 
@@ -117,3 +118,10 @@ def test_tokenizers_1_gives_the_same_files_and_samples_as_0_2x(kits, tmp_path):
         )
     _, resaved = run("resaved", *(tmp_path / f"{kind}.json" for kind in ("starcoder", "llama2", "metaspace")), **one)
     assert list(resaved.values()) == [old[str(kits(kind).path)] for kind in ("starcoder", "llama2", "metaspace")]
+
+
+def test_megatrons_sentencepiece_wrapper_is_taken_though_it_reads_no_sentinel_from_text(kits, tmp_path):
+    kit = kits("sentencepiece")
+    host = MegatronTokenizer.from_pretrained(str(kit.path / "tokenizer.model"), {"library": "sentencepiece"})
+    prefix = write_corpus(tmp_path / "code", map(kit.document, short_files()[:20]))
+    assert all_tokens(build(prefix, host, {"rate": 1})[0]) == all_tokens(build(prefix, kit.tokenizer, {"rate": 1})[0])

@@ -30,8 +30,12 @@ def completed(config: DictConfig) -> DictConfig:
 
 def complete(config: DictConfig, corpus_tokens: int | None = None) -> None:
     """Changes the config in place. A second call changes nothing."""
-    if OmegaConf.select(config, "model.data") is None:
-        raise FIMError("The config has no model.data section. Name a GPT config with --config-path and --config-name.")
+    for section in ("model.data", "trainer"):
+        if not isinstance(OmegaConf.select(config, section, throw_on_resolution_failure=False), DictConfig):
+            raise FIMError(
+                f"The config has no {section} section of keys and values. Check its indentation and colons, or name a "
+                "GPT config with --config-path and --config-name."
+            )
     with read_write(config), open_dict(config):
         data = config.model.data
         _refuse_stray_keys(config)
