@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.stacks.bridge_jobs import EXACT, run_ranks, train_command
 
@@ -171,6 +171,26 @@ def test_the_saved_model_keeps_its_format_and_stop_tokens(starcoder, data, kit, 
     assert kit.id("<|file_sep|>") in load_model(saved).generation_config.eos_token_id
     assert load_model(saved).dtype == torch.bfloat16
 
+    train_command(tmp_path / "again", starcoder, data["code"], tmp_path / "run", *overrides).succeeded()
+    assert list(saved.parent.glob("model-*")) == [saved]
+
+    def export_with_bridge():
+        checkpoints = str(saved.parent / "checkpoints")
+        AutoBridge.from_auto_config(checkpoints, str(starcoder)).export_ckpt(checkpoints, tmp_path / "exported")
+
+    run_ranks(tmp_path / "export", export_with_bridge).succeeded()
+    assert weights(tmp_path / "exported") == weights(saved)
+    assert load_model(tmp_path / "exported").config.n_positions == 128
+
+
+def test_weights_that_bridge_would_misread_are_refused(data, kit, tmp_path):
+    model = save_model(tmp_path / "model", "bigcode", kit.path)
+    tensors = load_file(file := model / "model.safetensors")
+    save_file(tensors | {"lm_head.weight": 2 * tensors["transformer.wte.weight"]}, file)
+    assert "would be lost" in train_command(tmp_path / "head", model, data["code"], tmp_path / "run").refused()
+    file.rename(model / "pytorch_model.bin")
+    assert "no model.safetensors" in train_command(tmp_path / "bin", model, data["code"], tmp_path / "run").refused()
+
 
 @pytest.mark.parametrize(
     ("model", "override", "message"),
@@ -181,6 +201,12 @@ def test_the_saved_model_keeps_its_format_and_stop_tokens(starcoder, data, kit, 
         ({"vocab_size": 128}, "train.train_iters=2", "128 embedding rows"),
         ({"kind": "gpt2"}, "train.train_iters=2", "a gpt2 model"),
         ({"scale_attn_weights": False}, "train.train_iters=2", "scale_attn_weights"),
+        ({"kind": "qwen2", "rope_scaling": {"type": "linear", "factor": 4.0}}, "train.train_iters=2", "rope_scaling"),
+        (
+            {"kind": "qwen2", "use_sliding_window": True, "max_window_layers": 0},
+            "train.train_iters=2",
+            "sliding_window",
+        ),
         ({"tokenizer": "sentencepiece"}, "train.train_iters=2", "has another vocabulary"),
     ],
 )

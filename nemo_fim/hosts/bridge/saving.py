@@ -26,10 +26,16 @@ class SaveModel(Callback):
 
     def __init__(self, original: str, out: str | Path) -> None:
         self._original, self._out = original, Path(out)
+        self._first_step = 0
+
+    def on_train_start(self, context: Any) -> None:
+        self._first_step = context.state.train_state.step
 
     def on_train_end(self, context: Any) -> None:
         step = context.state.train_state.step
         if step < context.state.cfg.train.train_iters:  # the job was stopped, and may have little time left
+            return
+        if step == self._first_step and (self._out / f"model-{step}").exists():  # a finished run, started again
             return
         # A run that went back to an earlier checkpoint reaches a step again, perhaps with other weights.
         names = chain([f"model-{step}"], (f"model-{step}-{number}" for number in count(2)))

@@ -11,14 +11,18 @@ from megatron.bridge.training.pretrain import pretrain
 from megatron.bridge.training.utils.omegaconf_utils import OverridesError, process_config_with_overrides
 from megatron.core.datasets.utils import Split
 
-from nemo_fim.checkpoints.published import load_config
+from nemo_fim.checkpoints.architectures import MODEL_TYPES
+from nemo_fim.checkpoints.configs import read_config
+from nemo_fim.checkpoints.published import PublishedWeights, load_config
 from nemo_fim.datasets.runs import SplitBuilder
 from nemo_fim.errors import FIMError
 from nemo_fim.hosts.bridge.recipe import use_fim
 from nemo_fim.hosts.bridge.saving import SaveModel
 from nemo_fim.tokenizer.loading import load_tokenizer
+from nemo_fim.tokenizer.model_files import find_file
 
 _TRAINING_LENGTH, _LEARNING_RATE, _WARMUP_SHARE = 2048, 2e-5, 0.03
+_USE_LORA = "`nemo-fim lora` fine-tunes any causal language model without converting it."
 
 
 def train(model: str, data: str, out: Path, overrides: list[str]) -> None:
@@ -52,16 +56,35 @@ def _recipe(model: str, data: str, out: Path) -> Any:
 
 
 def _provider(model: str) -> Any:
-    kind = load_config(model).model_type
+    original = load_config(model)
+    if not any(find_file(model, f"model.safetensors{ending}") for ending in (".index.json", "")):
+        raise FIMError(
+            f"{model} has no model.safetensors, and Bridge reads no other weights. Load it with transformers, and "
+            "save it and its tokenizer with save_pretrained()."
+        )
+    if getattr(original, "tie_word_embeddings", False):
+        PublishedWeights(model).check_tied()
     try:
-        return AutoBridge.from_hf_pretrained(model).to_megatron_provider()
+        provider = AutoBridge.from_hf_pretrained(model).to_megatron_provider()
     except FIMError:
         raise
     except ValueError as error:
-        raise FIMError(
-            f"Bridge cannot load {model}, a {kind} model: {str(error).strip().splitlines()[0]}. "
-            "`nemo-fim lora` fine-tunes any causal language model without converting it."
-        ) from None
+        reason = str(error).strip().splitlines()[0].rstrip(".")
+        raise FIMError(f"Bridge cannot load {model}, a {original.model_type} model: {reason}. {_USE_LORA}") from None
+    if original.model_type in MODEL_TYPES and (key := _dropped_setting(read_config(model), provider)):
+        raise FIMError(f"Bridge's converter drops the {key} of {model}, and would train another model. {_USE_LORA}")
+    return provider
+
+
+def _dropped_setting(original: dict[str, Any], provider: Any) -> str | None:
+    """Bridge passes over these without a word for some architectures."""
+    scales = (
+        provider.seq_len_interpolation_factor or provider.rope_scaling or provider.position_embedding_type == "yarn"
+    )
+    scaling = original.get("rope_scaling") or {}
+    if (scaling.get("rope_type") or scaling.get("type") or "default") != "default" and not scales:
+        return "rope_scaling"
+    return "sliding_window" if original.get("use_sliding_window") and not provider.window_size else None
 
 
 def _complete(config: Any, default_length: int) -> None:
