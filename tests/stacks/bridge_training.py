@@ -179,7 +179,7 @@ def test_the_saved_model_keeps_its_format_and_stop_tokens(starcoder, data, kit, 
         AutoBridge.from_auto_config(checkpoints, str(starcoder)).export_ckpt(checkpoints, tmp_path / "exported")
 
     run_ranks(tmp_path / "export", export_with_bridge).succeeded()
-    assert weights(tmp_path / "exported") == weights(saved)
+    assert weights(tmp_path / "exported").items() >= weights(saved).items()  # it also stores the tied head
     assert load_model(tmp_path / "exported").config.n_positions == 128
 
 

@@ -16,7 +16,6 @@ from nemo_fim.datasets.config import GPTFIMDatasetConfig
 from nemo_fim.formats.resolver import complete_block
 from nemo_fim.formats.settings import parse_settings
 from nemo_fim.hosts.bridge.run import Run
-from nemo_fim.hosts.history import first_rank_first
 from nemo_fim.tokenizer.adapter import backend_of
 from nemo_fim.tokenizer.sentencepiece import SentencePieceBackend
 from nemo_fim.tokenizer.wrappers import adapt
@@ -76,8 +75,7 @@ class FIMDatasetProvider(DatasetProvider):
         config = self.dataset_config(context.tokenizer)
         sizes = (context.train_samples, context.valid_samples, context.test_samples)
         if run := _starting_run.get():
-            with first_rank_first():
-                datasets, self.history = run.build_datasets(config, sizes)
+            datasets, self.history = run.build_datasets(config, sizes)
         else:
             datasets = build_splits(config, sizes)
         for dataset in datasets:

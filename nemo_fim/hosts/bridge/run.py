@@ -1,6 +1,7 @@
 """Builds the datasets of a run of Bridge's trainer from its checkpoint on, with the checks that every host makes."""
 
 import json
+import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,10 +15,11 @@ from nemo_fim.datasets.runs import SplitBuilder
 from nemo_fim.errors import FIMError
 from nemo_fim.hosts import checks
 from nemo_fim.hosts.example import Log
-from nemo_fim.hosts.history import History, build_held_out, planned_samples
+from nemo_fim.hosts.history import History, build_held_out, first_rank_first, planned_samples
 from nemo_fim.sampling.stages import Progress, Stage
 
 _ALLOW = "dataset.allow_changed_resume=true to start a new stage of the run with them"
+_SILENT = logging.Logger("nemo_fim.other_ranks", logging.CRITICAL)
 
 
 @dataclass(frozen=True)
@@ -31,21 +33,24 @@ class Run:
     def build_datasets(self, config: GPTFIMDatasetConfig, sizes: tuple[int, int, int]) -> tuple[list[Any], str]:
         """The three splits, and the record for later checkpoints."""
         self._check_layout()
-        train, history = self._build_training(config, sizes[0])
-        # Bridge reads on through the validation split, also after a resume.
-        valid_size = history.validation_samples or sizes[1]
-        valid = build_held_out(config, Split.valid, valid_size, self.state.consumed_valid_samples + sizes[1])
-        test = build_held_out(config, Split.test, sizes[2], sizes[2])
+        log = checks.default_log() if is_first_rank() else _SILENT
+        checkpoint, before = self._read_history(log)  # by all ranks together, since Bridge broadcasts what it reads
+        with first_rank_first():
+            train, history = self._build_training(config, sizes[0], checkpoint, before, log)
+            # Bridge reads on through the validation split, also after a resume.
+            valid_size = history.validation_samples or sizes[1]
+            valid = build_held_out(config, Split.valid, valid_size, self.state.consumed_valid_samples + sizes[1])
+            test = build_held_out(config, Split.test, sizes[2], sizes[2])
         history = replace(history, validation_samples=valid_size or None)
         return [train, valid, test], history.to_json(self.state.consumed_train_samples)
 
-    def _build_training(self, config: GPTFIMDatasetConfig, size: int) -> tuple[Blend, History]:
+    def _build_training(
+        self, config: GPTFIMDatasetConfig, size: int, checkpoint: str, before: History, log: Log
+    ) -> tuple[Blend, History]:
         steps, batch_size = self.job.train.train_iters, self.job.train.global_batch_size
-        done, log = Progress(self.state.step, self.state.consumed_train_samples), checks.default_log()
-        log.disabled = not is_first_rank()  # type: ignore[attr-defined]
+        done = Progress(self.state.step, self.state.consumed_train_samples)
         if not (builder := SplitBuilder(config, Split.train)).corpora:
             raise FIMError(f"dataset.split is {config.split!r}, which leaves nothing to train on. Try 990,10,0.")
-        checkpoint, before = self._read_history(log)
         train, stage = before.build_next(builder, done, steps, batch_size, size)
         checks.check_embedding(train, self.job.model.vocab_size, "model.vocab_size")
 
