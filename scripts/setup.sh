@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# Makes .venv, or brings it up to date with pyproject.toml. PYTHON chooses the interpreter; NeMo's pins need 3.11.
+# Makes .venv, or brings it up to date with pyproject.toml and constraints.txt.
+# PYTHON chooses the interpreter; NeMo's pins need 3.11.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 exec >&2
 
-if cmp -s pyproject.toml .venv/installed.toml; then exit 0; fi
+if cmp -s pyproject.toml .venv/installed.toml && cmp -s constraints.txt .venv/installed.txt; then exit 0; fi
 echo "Installing NeMo and nemo-fim into .venv. This takes a few minutes, once; the log is .venv/install.log."
 if [[ ! -x .venv/bin/pip ]]; then
   python=${PYTHON:-python3}
@@ -12,7 +13,7 @@ if [[ ! -x .venv/bin/pip ]]; then
   "$python" -m venv .venv
 fi
 
-install() { .venv/bin/python -m pip install "$@" >>.venv/install.log 2>&1; }
+install() { .venv/bin/python -m pip install --constraint constraints.txt "$@" >>.venv/install.log 2>&1; }
 fail() { tail -n 20 .venv/install.log; echo "The install failed. It is tested with Python 3.11 on Linux."; exit 1; }
 
 torch=$(grep -o 'torch==[0-9.]*' pyproject.toml)
@@ -22,3 +23,4 @@ if [[ $(uname) == Linux ]] && ! nvidia-smi -L >/dev/null 2>&1; then
 fi
 install --editable '.[nemo,prepare,lora,syntax,dev]' || fail
 cp pyproject.toml .venv/installed.toml
+cp constraints.txt .venv/installed.txt
