@@ -16,9 +16,6 @@ from nemo_fim.datasets.config import GPTFIMDatasetConfig
 from nemo_fim.formats.resolver import complete_block
 from nemo_fim.formats.settings import parse_settings
 from nemo_fim.hosts.bridge.run import Run
-from nemo_fim.tokenizer.adapter import backend_of
-from nemo_fim.tokenizer.sentencepiece import SentencePieceBackend
-from nemo_fim.tokenizer.wrappers import adapt
 
 _starting_run: ContextVar[Run | None] = ContextVar("starting_run", default=None)
 
@@ -58,8 +55,6 @@ class FIMDatasetProvider(DatasetProvider):
         return self.options.get("inter_document_masking", False)
 
     def dataset_config(self, tokenizer: Any) -> GPTFIMDatasetConfig:
-        if tokenizer is not None and isinstance(backend_of(ours := adapt(tokenizer)), SentencePieceBackend):
-            tokenizer = ours  # megatron-core's wrapper reads no sentinel from text, and would be refused for that
         fields = {
             "create_attention_mask": not self.skip_getting_attention_mask_from_dataset,
             "tokenizer": tokenizer,
