@@ -132,7 +132,8 @@ class Estimator:
         hidden, has_bias = self._hidden, self._model.get("bias", True)
         split = hidden * (self._qkv + self._attended + self._up + self._ffn)
         split += self._up * has_bias + self._qkv * bool(has_bias or self._model.get("qkv_bias"))
-        return split // tensor + 2 * hidden * has_bias + 2 * self._norm
+        head_norms = 2 * self._norm * head_size(self._model) // hidden if self._model.get("qk_layernorm") else 0
+        return split // tensor + 2 * hidden * has_bias + 2 * self._norm + head_norms
 
     def _table(self, tensor: int) -> int:
         multiple = self._model.get("make_vocab_size_divisible_by", 128) * tensor

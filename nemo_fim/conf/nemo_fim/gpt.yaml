@@ -114,6 +114,7 @@ model:
     reset_position_ids: false
     reset_attention_mask: false
     eod_mask_loss: false
+    loss_average: null  # micro_batch, or global_batch when the data has editor requests
     validation_drop_last: true
 
   optim:

@@ -70,7 +70,7 @@ def cautions(model: DictConfig, steps: int, has_rows: bool) -> Iterator[str]:
         yield (
             "With loss: middle or instructions, samples differ in trained tokens, and NeMo averages per micro-batch: "
             "one with ten trained tokens weighs as much as a full one. "
-            "Set model.data.loss_average=global_batch to weigh every token alike."
+            "Set ++model.data.loss_average=global_batch to weigh every token alike."
         )
 
 
