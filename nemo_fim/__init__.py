@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from nemo_fim.datasets.gpt import GPTFIMDataset
     from nemo_fim.datasets.instructions import InstructionDataset, PaddingCollator, PipelineCollator
     from nemo_fim.datasets.mock import MockGPTFIMDataset
-    from nemo_fim.formats.prompt import build_prompt
+    from nemo_fim.formats.build import build_prompt
     from nemo_fim.streaming.pytorch import FIMStream
     from nemo_fim.streaming.stream import NumpyFIMStream
     from nemo_fim.tokenizer.loading import load_tokenizer
@@ -40,7 +40,7 @@ _LAZY_IMPORTS = {
     "NumpyFIMStream": "streaming.stream",
     "PaddingCollator": "datasets.instructions",
     "PipelineCollator": "datasets.instructions",
-    "build_prompt": "formats.prompt",
+    "build_prompt": "formats.build",
     "load_tokenizer": "tokenizer.loading",
 }
 

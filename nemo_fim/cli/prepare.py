@@ -1,9 +1,10 @@
-"""Turn code or instruction rows into a training corpus."""
+"""Turn code or instruction rows into a training corpus, or code into an editor's requests."""
 
 import argparse
 import logging
 import os
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,9 @@ from nemo_fim.cli.train import finetune_line, path_override, train_line
 from nemo_fim.corpus.preparing.options import PrepareOptions
 from nemo_fim.corpus.sources.records import SourceOptions
 from nemo_fim.corpus.summary import dominant_file
+from nemo_fim.errors import FIMError
+from nemo_fim.formats.editor_files import load_editor
+from nemo_fim.formats.editors import EDITORS, Editor
 from nemo_fim.formats.headers import one_line
 from nemo_fim.formats.presets import FORMATS
 from nemo_fim.terminal_text import visible
@@ -54,9 +58,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-tokens",
         type=within(int, 2),
         metavar="N",
-        help="cap on a document; a longer file is cut at a line's end",
+        help="cap on a document, which is cut at a line's end, or on a request (default for these: 2048)",
     )
     add("--seed", type=int, default=defaults.seed, help="for headers, the order of files, and the split")
+
+    add = parser.add_argument_group("editor requests").add_argument
+    add(
+        "--editor",
+        metavar="NAME",
+        help=f"write requests as this editor sends them: {', '.join(EDITORS)} or a YAML file. Several give a mix",
+        **repeated,
+    )
+    add("--requests", type=within(int, 1, 10**9), metavar="N", help="to train on; default: one for each 1,000 bytes")
 
     add_template_arguments(parser)
 
@@ -81,6 +94,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--valid-path", metavar="PATTERN", help="hold out such paths instead", **repeated)
     add("--valid", metavar="SOURCE", help="hold out this source instead", **repeated)
+    add(
+        "--holdout-after",
+        metavar="DATE_OR_COMMIT",
+        help="take the repository as it was then, and cut tasks for eval from what later commits added",
+    )
 
     group = parser.add_argument_group("scale")
     group.add_argument(
@@ -101,6 +119,7 @@ def run(given: argparse.Namespace) -> dict[str, Any]:
     from nemo_fim.formats.resolver import choose_format
     from nemo_fim.tokenizer.loading import load_tokenizer
 
+    editors = _editors(given)
     imported = imported_format(given.tokenizer)
     tokenizer, format = choose_format(load_tokenizer(given.tokenizer), given.format, imported)
     options = PrepareOptions(
@@ -111,6 +130,9 @@ def run(given: argparse.Namespace) -> dict[str, Any]:
         decontaminate=tuple(given.decontaminate),
         valid_paths=tuple(given.valid_path),
         template=given.template and template_options(given)["template"],
+        editors=editors,
+        requests=given.requests,
+        holdout_after=given.holdout_after,
         **{key: getattr(given, key) for key in ("max_tokens", "valid_fraction", "seed", "system", "long_rows")},
     )
     execution = Execution(given.workers or default_workers(), given.scheduler, given.shard, given.merge)
@@ -119,11 +141,20 @@ def run(given: argparse.Namespace) -> dict[str, Any]:
         return manifest
     if warning := dominant_file(manifest):
         logger.warning(visible(warning))
+    if (made := manifest["splits"]["train"]["files"]) < (given.requests or 0):
+        logger.warning(
+            "The files gave only %s different requests of the %s asked for.", f"{made:,}", f"{given.requests:,}"
+        )
+    if manifest.get("tasks") == 0:
+        logger.warning("The held-out code gave no tasks: nothing in it is new. Hold out more.")
     command = train_line("--config-name", "starcoder_tiny", path_override("+data", given.out / DATA_FILE))
     if imported:
         command = finetune_line(Path(given.tokenizer), given.out)
     return {key: manifest[key] for key in _REPORTED} | {
-        "kind": "instructions" if holds_rows(manifest) else "code",
+        "kind": "requests" if editors else "instructions" if holds_rows(manifest) else "code",
+        "editors": [editor.name for editor in editors],
+        "tasks": manifest.get("tasks"),
+        "holdout_after": manifest["settings"].get("holdout_after"),
         "format": format,
         "added_tokens": manifest["tokenizer"]["added_tokens"],
         "out": str(given.out),
@@ -137,13 +168,18 @@ def describe(report: dict[str, Any]) -> str:
     if "shards" in report:
         return f"Did this share of {report['shards']} shards. When all are done, run the command with --merge alone."
     out, is_code = Path(report["out"]), report["kind"] == "code"
-    lines = [f"Prepared {report['kind']} in {out}, in the {report['format']} format, split by {report['split_by']}:"]
+    kind = report["kind"] + (f" for {visible(' and '.join(report['editors']))}" if report["editors"] else "")
+    lines = [f"Prepared {kind} in {out}, in the {report['format']} format, split by {report['split_by']}:"]
     for name, split in report["splits"].items():
         counts = (
             f"{split['documents']:,} documents, {split['files']:,} files" if is_code else f"{split['files']:,} rows"
         )
         lines.append(f"  {name}: {split['tokens']:,} tokens, {counts}")
-    if is_code:
+    if report["holdout_after"]:
+        lines.append(f"The files are those of commit {report['holdout_after'][:12]}.")
+    if report["tasks"]:
+        lines.append(f"Held out {report['tasks']:,} tasks for `nemo-fim eval --tasks {shlex.quote(str(out))}`.")
+    if report["kind"] != "instructions":
         by_language = [(name, counts["tokens"]) for name, counts in report["languages"].items()]
         lines += _table("Tokens by language", by_language, report["tokens"])
     largest = [(file["name"], file["tokens"]) for file in report["largest_files"][:_LINES_SHOWN]]
@@ -153,7 +189,8 @@ def describe(report: dict[str, Any]) -> str:
         lines.append(f"Skipped {counts}. They are listed in {out / SKIPPED_FILE}.")
         lines += [f"  {REMEDIES[reason]}" for reason in report["skipped"] if reason in REMEDIES]
     for change, count in report["changed"].items():
-        lines.append(f"Files {_CHANGES[change]}: {count:,}. They are listed in {out / CHANGED_FILE}.")
+        counted = "Requests" if report["editors"] and change == "truncated" else "Files"
+        lines.append(f"{counted} {_CHANGES[change]}: {count:,}. They are listed in {out / CHANGED_FILE}.")
     if report["unused_fields"]:
         lines.append(
             f"Fields that are not trained on: {visible(', '.join(report['unused_fields']))}. Use one with --field "
@@ -168,6 +205,17 @@ def describe(report: dict[str, Any]) -> str:
     if f"--config-name={RECIPE}" in report["train_command"]:
         advice = "Fine-tune on it. The default is epochs=1."
     return "\n".join([*lines, "", advice, report["train_command"]])
+
+
+def _editors(given: argparse.Namespace) -> tuple[Editor, ...]:
+    if given.requests and not given.editor:
+        raise FIMError(f"--requests needs --editor, with one of {', '.join(EDITORS)}.")
+    if given.editor and given.no_headers:
+        raise FIMError("--no-headers has no effect with --editor: the editor decides what is written. Leave it out.")
+    if given.holdout_after == "":
+        raise FIMError("--holdout-after is empty. Give a date as YYYY-MM-DD, or a commit.")
+    names = (name for each in given.editor for name in ([each] if os.path.isfile(each) else each.split(",")))
+    return tuple(map(load_editor, names))
 
 
 def _table(title: str, sizes: list[tuple[str, int]], total: int) -> list[str]:

@@ -10,9 +10,10 @@ from nemo_fim.tokenizer.adapter import Tokenizer
 
 FILE_NAME = "manifest.json"
 DATA_FILE = "data.yaml"
+TASKS_FILE = "tasks.jsonl"
 MAKER = "nemo-fim prepare"
 FORMAT_VERSION = 2
-"""The latest that can be read. Only a folder with conversations of several turns needs 2."""
+"""The latest that can be read. Only conversations of several turns and editor requests need 2."""
 SPLITS = ("train", "valid")
 
 
@@ -39,8 +40,18 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
 
 
 def holds_rows(manifest: dict[str, Any]) -> bool:
-    """Whether the folder has instruction rows, and not code."""
-    return "template" in manifest["settings"]
+    """Whether the folder has instruction rows or editor requests, and not code."""
+    return "template" in manifest["settings"] or holds_requests(manifest)
+
+
+def holds_requests(manifest: dict[str, Any]) -> bool:
+    return "editors" in manifest["settings"]
+
+
+def is_requests(prefix: str | os.PathLike[str] | None) -> bool:
+    """Whether a corpus is a split of a folder of editor requests."""
+    manifest = read_manifest(Path(prefix).parent) if prefix and Path(prefix).name in SPLITS else None
+    return manifest is not None and holds_requests(manifest)
 
 
 def check_tokenizer(prefix: str | os.PathLike[str], tokenizer: Tokenizer) -> None:

@@ -52,6 +52,15 @@ def answer_mask(ranges: NDArray[Any], gaps: NDArray[Any], row: int, length: int)
     return mask
 
 
+def check_requests_fit(lengths: NDArray[Any], room: int, name: str) -> None:
+    """Leaving the long ones out would leave out those with the most snippets."""
+    if too_long := int(np.count_nonzero(lengths > room)):
+        raise FIMError(
+            f"{too_long:,} of the {len(lengths):,} requests of {name} are longer than a sample of {room:,} tokens. "
+            f"Raise the sequence length to {int(lengths.max()):,}, or prepare them with --max-tokens {room}."
+        )
+
+
 def pack(lengths: NDArray[Any], room: int) -> NDArray[np.int64]:
     """The first row of each sample, and the count of rows. No row may be longer than `room`."""
     ends = np.concatenate(([0], lengths.cumsum(dtype=np.int64)))

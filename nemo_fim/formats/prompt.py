@@ -1,6 +1,5 @@
 """Builds the inference prompt that matches training."""
 
-import logging
 from array import array
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,15 +9,10 @@ from typing import Any, NamedTuple
 from nemo_fim.errors import FIMError
 from nemo_fim.formats.headers import File, encode_segments, file_segments, one_line, repository_segments
 from nemo_fim.formats.layout import lay_out
-from nemo_fim.formats.resolver import resolve
 from nemo_fim.formats.settings import Settings
-from nemo_fim.formats.vocabulary import Vocabulary, bind, fitting_formats
-from nemo_fim.tokenizer.adapter import Tokenizer
+from nemo_fim.formats.vocabulary import Vocabulary, bind
 from nemo_fim.tokenizer.end_tokens import base_eod, original_eos
-from nemo_fim.tokenizer.notes import noted
 from nemo_fim.tokenizer.wrappers import adapt
-
-logger = logging.getLogger(__name__)
 
 
 class Prompt(NamedTuple):
@@ -29,32 +23,6 @@ class Prompt(NamedTuple):
     stop_ids: list[int]
     stop: list[str]
     """The middle ends at any of these tokens."""
-
-
-def build_prompt(
-    tokenizer: Any,
-    prefix: str,
-    suffix: str,
-    *,
-    fim: Any = None,
-    layout: str | None = None,
-    path: str | None = None,
-    repository: str | None = None,
-    files: Mapping[str, str] | None = None,
-) -> Prompt:
-    """The ids after which a model writes the middle, and the tokens that stop it.
-
-    `fim` is a format's name or the `fim:` block of the training run. The default is the format noted in a tokenizer
-    that nemo-fim saved, else StarCoder's if the vocabulary fits it, else the one that it fits. `layout` is "psm" or
-    "spm"; the default is PSM where it was trained. `path` and `repository` go into the header, if the format has one.
-    `files` maps the paths of other files to their text.
-    """
-    adapted = _adapt(tokenizer)
-    if fim is None and not noted(adapted, "format") and _fits_starcoder(adapted):
-        fim = "starcoder"
-    settings = resolve(fim, adapted)
-    _warn_if_text_misleads(settings, tokenizer)
-    return make_prompt(tokenizer, prefix, suffix, settings, layout, path=path, repository=repository, files=files)
 
 
 def make_prompt(
@@ -69,13 +37,9 @@ def make_prompt(
     files: Mapping[str, str] | None = None,
 ) -> Prompt:
     """`build_prompt` for a caller that has resolved the format, and that uses the ids."""
-    vocabulary = _bind(settings, tokenizer)
+    vocabulary = bound_vocabulary(settings, tokenizer)
     codec, format = vocabulary.codec, settings.format
-    layout = layout or default_layout(settings)
-    order = {"psm": format.psm, "spm": format.spm}.get(layout)
-    if order is None:
-        choices = [name for name in ("psm", "spm") if getattr(format, name)]
-        raise FIMError(f"layout cannot be {layout!r} in this format. The choices are {', '.join(choices)}.")
+    order = order_of(settings, layout)
 
     encode = partial(encode_segments, codec)
     bos = [vocabulary.bos or 0] if format.bos else []
@@ -102,9 +66,23 @@ def make_prompt(
 
     parts = {"prefix": [array("q", prefix_ids)], "suffix": [array("q", codec.encode_unchecked(suffix))], "middle": []}
     runs, _places = lay_out(order, vocabulary.sentinels, parts)
-    ids += [token for run in runs for token in run]
-    stop_ids = _stop_tokens(vocabulary)
-    return Prompt(ids, codec.tokenizer.detokenize(ids), stop_ids, [codec.tokenizer.detokenize([t]) for t in stop_ids])
+    return finished_prompt(ids + [token for run in runs for token in run], vocabulary)
+
+
+def finished_prompt(ids: list[int], vocabulary: Vocabulary) -> Prompt:
+    spell, stop_ids = vocabulary.codec.tokenizer.detokenize, _stop_tokens(vocabulary)
+    return Prompt(ids, spell(ids), stop_ids, [spell([token]) for token in stop_ids])
+
+
+def order_of(settings: Settings, layout: str | None) -> str:
+    """The sentinels and parts of "psm" or "spm", in order."""
+    format = settings.format
+    layout = layout or default_layout(settings)
+    order = {"psm": format.psm, "spm": format.spm}.get(layout)
+    if order is None:
+        choices = [name for name in ("psm", "spm") if getattr(format, name)]
+        raise FIMError(f"layout cannot be {layout!r} in this format. The choices are {', '.join(choices)}.")
+    return order
 
 
 def default_layout(settings: Settings) -> str:
@@ -126,28 +104,12 @@ def _stop_tokens(vocabulary: Vocabulary) -> list[int]:
     return list(dict.fromkeys(token for token in candidates if token is not None))
 
 
-def _fits_starcoder(tokenizer: Tokenizer) -> bool:
-    fitting = fitting_formats(tokenizer)
-    return "starcoder" in fitting and "mellum" not in fitting
+adapted_tokenizer = lru_cache(maxsize=4)(adapt)
 
 
 @lru_cache(maxsize=4)
-def _warn_if_text_misleads(settings: Settings, tokenizer: Any) -> None:
-    """Once for each tokenizer and format."""
-    adapted, prompt = _adapt(tokenizer), make_prompt(tokenizer, "a", "z", settings)
-    if adapted.tokenize(prompt.text) != prompt.ids:
-        logger.warning(
-            "With %s, a prompt's text does not encode back to the ids of training. Send prompt.ids, not prompt.text.",
-            adapted.name,
-        )
-
-
-_adapt = lru_cache(maxsize=4)(adapt)
-
-
-@lru_cache(maxsize=4)
-def _bind(settings: Settings, tokenizer: Any) -> Vocabulary:
-    adapted = _adapt(tokenizer)
+def bound_vocabulary(settings: Settings, tokenizer: Any) -> Vocabulary:
+    adapted = adapted_tokenizer(tokenizer)
     if adapted.token_id(settings.format.eod or "") == base_eod(adapted):  # a chat model's EOS may be another
         settings = replace(settings, format=replace(settings.format, eod=None))
     return bind(settings, adapted, tokenizer)

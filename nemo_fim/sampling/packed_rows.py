@@ -1,4 +1,4 @@
-"""Serves a corpus of instruction rows: whole rows in each sample, with loss on their answers."""
+"""Serves a corpus of instruction rows or editor requests: whole rows in each sample, with loss on their answers."""
 
 import logging
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nemo_fim.corpus.trained_ranges import answer_mask, pack, read_gaps
+from nemo_fim.corpus.manifest import is_requests
+from nemo_fim.corpus.trained_ranges import answer_mask, check_requests_fit, pack, read_gaps
 from nemo_fim.errors import FIMError
 from nemo_fim.fim.draws import shuffler
 from nemo_fim.fim.pieces import Excerpt, window_ids
@@ -23,11 +24,13 @@ class PackedRows:
 
     def __init__(self, corpus: CorpusSplit, settings: Settings, vocabulary: Vocabulary, ranges: NDArray[Any]) -> None:
         self.corpus, self.settings, self.vocabulary, self.ranges = corpus, settings, vocabulary, ranges
-        self._gaps = read_gaps(corpus.path)
+        self._gaps, self.holds_requests = read_gaps(corpus.path), is_requests(corpus.path)
 
     def arrange(self, room: int, samples: int | None, shuffle_key: str) -> None:
         """Pack enough whole epochs for `samples` samples of `room` ids. This is too quick to need a cache."""
         rows, lengths = np.asarray(self.corpus.documents, dtype=np.int32), self.corpus.sequences.lengths
+        if self.holds_requests:
+            check_requests_fit(lengths[rows], room, self.corpus.name)
         fitting = rows[lengths[rows] <= room]
         if too_long := len(rows) - len(fitting):
             message = (

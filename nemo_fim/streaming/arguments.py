@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nemo_fim.corpus.cleaning.filters import OPTIONAL_REASONS
-from nemo_fim.corpus.manifest import SPLITS, check_tokenizer, read_manifest
+from nemo_fim.corpus.manifest import SPLITS, check_tokenizer, holds_requests, read_manifest
 from nemo_fim.corpus.parsing import parser_versions
 from nemo_fim.corpus.preparing.description import describe_settings
 from nemo_fim.corpus.preparing.encoding import FileEncoder
@@ -19,7 +19,7 @@ from nemo_fim.formats.presets import FILE_HEADER_TOKENS, Format
 from nemo_fim.formats.resolver import resolve
 from nemo_fim.formats.settings import Settings
 from nemo_fim.formats.vocabulary import Vocabulary, bind
-from nemo_fim.streaming.documents import Documents, PreparedDocuments, SourceDocuments
+from nemo_fim.streaming.documents import Documents, PreparedDocuments, PreparedRequests, SourceDocuments
 from nemo_fim.tokenizer.adapter import Tokenizer, opens_with_bos
 from nemo_fim.tokenizer.codec import Codec
 from nemo_fim.tokenizer.loading import as_tokenizer
@@ -46,7 +46,7 @@ def whole_number(key: str, value: Any, least: int) -> int:
 
 
 def open_documents(
-    source: Any, given_tokenizer: Any, fim: Any, split: str, seed: int, given: Mapping[str, Any]
+    source: Any, given_tokenizer: Any, fim: Any, split: str, seed: int, length: int, given: Mapping[str, Any]
 ) -> Opened:
     if split not in SPLITS:
         raise FIMError(f"split cannot be {split!r}.{nearest(split, SPLITS)} The choices are {', '.join(SPLITS)}.")
@@ -70,7 +70,10 @@ def open_documents(
         if unused := sorted(given.keys() - {"retries"}):
             raise FIMError(f"{unused[0]} has no effect on {folder}, which is prepared already. Leave it out.")
         check_tokenizer(folder / split, tokenizer)
-        documents = PreparedDocuments(folder, split, manifest, bool(bound and bound[0].uses("syntax")))
+        if holds_requests(manifest):
+            documents = PreparedRequests(folder, split, manifest, length)
+        else:
+            documents = PreparedDocuments(folder, split, manifest, bool(bound and bound[0].uses("syntax")))
     else:
         format = bound[0].format if bound else Format("", "", bos=opens_with_bos(tokenizer))
         if None in map(tokenizer.token_id, FILE_HEADER_TOKENS):

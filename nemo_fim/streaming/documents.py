@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 
 from nemo_fim.corpus.catalog import catalog_entry, has_catalog
 from nemo_fim.corpus.indexed import IndexedCorpus
-from nemo_fim.corpus.manifest import holds_rows
+from nemo_fim.corpus.manifest import holds_requests, holds_rows
 from nemo_fim.corpus.preparing.encoding import Cleaned, FileEncoder, chance
 from nemo_fim.corpus.preparing.grouping import REPOSITORY_DOCUMENT_TOKENS
 from nemo_fim.corpus.sources.fields import TEXT_FIELDS
 from nemo_fim.corpus.sources.planning import LimitedShard, plan_source
 from nemo_fim.corpus.sources.records import Record, Shard
 from nemo_fim.corpus.sources.table_shards import SHARD_BYTES, LineCounter
+from nemo_fim.corpus.trained_ranges import answer_mask, check_requests_fit, read_gaps, read_trained_ranges
 from nemo_fim.errors import FIMError
 
 logger = logging.getLogger(__name__)
@@ -31,6 +32,9 @@ class Document(NamedTuple):
     ids: NDArray[Any]
     languages: list[str | None]
     """Of its files."""
+
+    trained: NDArray[np.bool_] | None = None
+    """For a request, which is served whole and as it is."""
 
 
 class Documents(Protocol):
@@ -108,7 +112,7 @@ class SourceDocuments:
 
 class PreparedDocuments:
     def __init__(self, folder: Path, split: str, manifest: dict[str, Any], needs_languages: bool) -> None:
-        if holds_rows(manifest):
+        if holds_rows(manifest) and not holds_requests(manifest):
             raise FIMError(f"{folder} holds instruction rows. Read their source file with InstructionDataset.")
         if not manifest["splits"][split]["documents"]:
             raise FIMError(f"{folder} has no {split} split. Prepare it with --valid-fraction.")
@@ -134,6 +138,18 @@ class PreparedDocuments:
             return [file["language"] for file in catalog_entry(self._prefix, item)["files"]]
 
         return [Document(self._corpus[item], languages(item) if self._needs_languages else [None]) for item in kept]
+
+
+class PreparedRequests(PreparedDocuments):
+    def __init__(self, folder: Path, split: str, manifest: dict[str, Any], sequence_length: int) -> None:
+        super().__init__(folder, split, manifest, needs_languages=False)
+        self._ranges: Any = read_trained_ranges(self._prefix)
+        self._gaps = read_gaps(self._prefix)
+        check_requests_fit(self._corpus.lengths, sequence_length, str(folder))
+
+    def encode(self, kept: Sequence[int], skipped: Counter[str]) -> list[Document]:
+        rows = ((item, self._corpus[item]) for item in kept)
+        return [Document(ids, [None], answer_mask(self._ranges, self._gaps, item, len(ids))) for item, ids in rows]
 
 
 def _numbered_identities(shards: Iterable[Shard]) -> list[object]:

@@ -7,11 +7,13 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nemo_fim.corpus.trained_ranges import pack
 from nemo_fim.fim.draws import Draws, shuffler
 from nemo_fim.fim.pieces import Excerpt
 from nemo_fim.fim.sample import Sample
@@ -110,7 +112,9 @@ class RoundMaker:
         documents = [documents[at] for at in self._order(len(documents), "documents", *reader.place, *start)]
         for document in documents:
             checksum = zlib.crc32(document.ids.data, checksum)
-        if self.fim is None:
+        if documents and documents[0].trained is not None:
+            samples = _whole_rows(documents, self.length)
+        elif self.fim is None:
             samples = _plain(documents, self.length)
         else:
             settings, vocabulary = self.fim
@@ -135,6 +139,18 @@ class RoundMaker:
 def _plain(documents: Sequence[Document], length: int) -> list[Sample]:
     ids = np.concatenate([np.zeros(0, np.int64), *(document.ids for document in documents)])
     return [Sample(ids[start : start + length], []) for start in range(0, len(ids), length)]
+
+
+def _whole_rows(rows: Sequence[Any], length: int) -> list[Sample]:
+    firsts = pack(np.array([len(row.ids) for row in rows]), length)
+    return [
+        Sample(
+            np.concatenate([row.ids for row in rows[first:stop]], dtype=np.int64),
+            [],
+            own_mask=np.concatenate([row.trained for row in rows[first:stop]]),
+        )
+        for first, stop in pairwise(firsts)
+    ]
 
 
 def _transformed(documents: Sequence[NDArray[Any]], transform: Transform, length: int) -> Iterator[Sample]:

@@ -68,7 +68,7 @@ class NumpyFIMStream:
             whole_number(key, value, least)
         if (rank is None) != (world_size is None) or (rank or 0) >= (world_size or 1):
             raise FIMError(f"rank is {rank} and world_size is {world_size}. Give both, with rank below it, or neither.")
-        opened = open_documents(source, tokenizer, fim, split, int(seed), source_options)
+        opened = open_documents(source, tokenizer, fim, split, int(seed), sequence_length, source_options)
         self._maker = RoundMaker(
             opened.documents, opened.fim, sequence_length, (int(seed), split), shuffle, buffer_bytes
         )
@@ -182,7 +182,6 @@ class NumpyFIMStream:
         if sample is not None:
             real = slice(len(sample.ids))
             ids[real] = sample.ids
-            labels[real] = (
-                sample.ids if self._loss == "all" else np.where(sample.trained(self._loss), sample.ids, IGNORED)
-            )
+            trains_all = self._loss == "all" and sample.own_mask is None
+            labels[real] = sample.ids if trains_all else np.where(sample.trained(self._loss), sample.ids, IGNORED)
         return {"input_ids": ids, "labels": labels}

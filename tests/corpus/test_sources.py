@@ -16,7 +16,7 @@ import pyarrow.parquet
 import pytest
 
 from nemo_fim import NumpyFIMStream
-from nemo_fim.corpus.languages import language_of
+from nemo_fim.files.languages import language_of
 from tests.streaming.conftest import PLAIN, row_numbers
 from tests.support.preparing import call, content_rows, json_lines, numbered, prepare, refusal, write_files
 from tests.support.training import NEMO_FIM

@@ -4,8 +4,8 @@ import re
 
 from nemo_fim.corpus.cleaning.names import reason_from_name
 from nemo_fim.corpus.cleaning.secrets import holds_secret
-from nemo_fim.corpus.languages import PROSE
 from nemo_fim.corpus.sources.records import Record, SourceOptions
+from nemo_fim.files.languages import PROSE
 from nemo_fim.files.tables import LFS_POINTER
 
 OPTIONAL_REASONS = (

@@ -6,7 +6,7 @@ import json
 import logging
 import shutil
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,24 +35,33 @@ REMEDIES = {
     "encoding": "Name the encoding of files that are not UTF-8, as in --encoding cp1252 or --encoding 'jp/=shift_jis'.",
     "lfs_pointer": "Git LFS pointers stand for files that were not fetched. Run `git lfs pull` if you want them.",
     "archive": "Archives are not opened. Unpack them.",
-    "too_long": "For long rows, raise --max-tokens or give --long-rows truncate.",
+    "too_long": "For long rows, raise --max-tokens. For instructions, --long-rows truncate cuts them instead.",
 }
 _WITHOUT_EFFECT = ("retries", "cache_dir")
 
 
-def write_description(merge: Merge, merged: Merged, added_tokens: list[str]) -> dict[str, Any]:
-    """Returns the manifest."""
-    out, tokenizer, settings = merge.folder / STAGED, merge.encoder.tokenizer, describe_settings(merge.encoder)
-    shards = range(len(merge.shard_names))
-    inputs, skipped, unused, seen_fields = hashlib.sha256(), merged.dropped.copy(), Counter[str](), list[str]()
-    for summary in (json.loads(merge.shard_file(shard, SUMMARY).read_bytes()) for shard in shards):
-        inputs.update(bytes.fromhex(summary["fingerprint"]))
-        skipped.update(summary["skipped"])
-        unused.update(summary["unused"])
-        seen_fields = summary["fields"] or seen_fields
-    dropped = [folder / reason for reason in DROPPED for folder in merge.results("place_block", merge.blocks)]
-    _join([*(merge.shard_file(shard, SKIPPED) for shard in shards), *dropped], out / SKIPPED_FILE)
-    _join((merge.result("lay_out_section", section) / CHANGES for section in merged.sections), out / CHANGED_FILE)
+def write_description(
+    passes: Sequence[tuple[Merge, Merged]], added_tokens: list[str], tasks: int | None
+) -> dict[str, Any]:
+    """Returns the manifest. The first pass is over the files, and a second is over the requests cut from them."""
+    (first, files), (merge, merged) = passes[0], passes[-1]
+    out, tokenizer, settings = merge.folder / STAGED, merge.encoder.tokenizer, describe_settings(first.encoder)
+    inputs, skipped, unused, seen_fields = hashlib.sha256(), Counter[str](), Counter[str](), list[str]()
+    skipped_lists, changed_lists = list[Path](), list[Path]()
+    for own, outcome in passes:
+        shards = range(len(own.shard_names))
+        skipped.update(outcome.dropped)
+        for summary in (json.loads(own.shard_file(shard, SUMMARY).read_bytes()) for shard in shards):
+            inputs.update(bytes.fromhex(summary["fingerprint"]))
+            skipped.update(summary["skipped"])
+            unused.update(summary["unused"])
+            seen_fields = summary["fields"] or seen_fields
+        skipped_lists += (own.shard_file(shard, SKIPPED) for shard in shards)
+        skipped_lists += (folder / reason for reason in DROPPED for folder in own.results("place_block", own.blocks))
+        changed_lists += (own.result("lay_out_section", section) / CHANGES for section in outcome.sections)
+    _join(skipped_lists, out / SKIPPED_FILE)
+    _join(changed_lists, out / CHANGED_FILE)
+    changed = sum((outcome.contents.changed for _own, outcome in passes), Counter[str]())
     if not merged.splits["train"].files:
         raise _nothing_to_train_on(skipped, seen_fields, out / SKIPPED_FILE, held_out=merged.splits["valid"].files)
     if not merged.splits["valid"].files and settings["valid_fraction"]:
@@ -71,12 +80,14 @@ def write_description(merge: Merge, merged: Merged, added_tokens: list[str]) -> 
     (out / manifest.DATA_FILE).write_text(comment + yaml.safe_dump(data, sort_keys=False))
     described = {
         "made_by": manifest.MAKER,
-        # A release that knows no gaps would train on the questions between answers. It can read any other folder.
-        "format_version": 2 if any("gaps" in split for split in splits.values()) else 1,
+        # A release that knows no gaps or requests would train on their prompts. It can read any other folder.
+        "format_version": 2 if "editors" in settings or any("gaps" in split for split in splits.values()) else 1,
         **{key: sum(split[key] for split in splits.values()) for key in ("documents", "files", "tokens")},
         "splits": splits,
-        "split_by": merged.split_by,
+        "split_by": files.split_by,
+        **({} if tasks is None else {"tasks": tasks}),
         "skipped": dict(sorted(skipped.items())),
+        "changed": dict(sorted(changed.items())),
         **_shown(merged.contents),
         "unused_fields": dict(sorted(unused.items())),
         "inputs": {"fingerprint": inputs.hexdigest()[:32]},
@@ -97,6 +108,10 @@ def describe_settings(encoder: FileEncoder) -> dict[str, Any]:
     settings |= {key: value for key, value in settings.pop("sources").items() if key not in _WITHOUT_EFFECT}
     if not encoder.options.template:
         del settings["template"], settings["system"], settings["long_rows"]
+    if not encoder.options.editors:
+        del settings["editors"], settings["requests"]
+    if not encoder.options.holdout_after:
+        del settings["holdout_after"]
     solutions = encoder.solutions.by_longest_word
     return settings | {"keep": sorted(settings["keep"]), "decontaminate": _digest(solutions) if solutions else None}
 
@@ -104,7 +119,6 @@ def describe_settings(encoder: FileEncoder) -> dict[str, Any]:
 def _shown(contents: Contents) -> dict[str, Any]:
     by_size = sorted(contents.language_tokens.items(), key=lambda pair: (-pair[1], pair[0]))
     return {
-        "changed": dict(sorted(contents.changed.items())),
         "languages": {name: {"files": contents.language_files[name], "tokens": tokens} for name, tokens in by_size},
         "largest_files": [{"name": name, "tokens": tokens} for tokens, name in sorted(contents.largest, reverse=True)],
     }

@@ -49,6 +49,10 @@ class EncodedFile(NamedTuple):
     """For an instruction row, the start and stop of each."""
 
     is_fim: bool = False
+    """Whether `loss: all` trains the row's prompt too."""
+
+    request: dict[str, Any] | None = None
+    """For an editor's request, what the catalog says of it."""
 
 
 def stable_hash(*key: object) -> int:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from nemo_fim.corpus.sources.records import SourceOptions
+from nemo_fim.formats.editors import Editor
 
 
 @dataclass(frozen=True)
@@ -23,3 +24,9 @@ class PrepareOptions:
 
     system: str | None = None
     long_rows: str = "skip"
+    editors: tuple[Editor, ...] = ()
+    """Set for requests."""
+
+    requests: int | None = None
+    holdout_after: str | None = None
+    """A date or a commit."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nemo_fim.corpus.manifest import TASKS_FILE, read_manifest
 from nemo_fim.corpus.preparing.description import OUTPUT_NAMES, describe_settings, write_description
 from nemo_fim.corpus.preparing.encoded import Merge
 from nemo_fim.corpus.preparing.encoding import FileEncoder
@@ -17,6 +18,9 @@ from nemo_fim.corpus.preparing.options import PrepareOptions
 from nemo_fim.corpus.preparing.shards import encode_shard
 from nemo_fim.corpus.preparing.workspace import Workspace
 from nemo_fim.corpus.preparing.writing import STAGED
+from nemo_fim.corpus.requests.encoding import RequestEncoder, TextEncoder
+from nemo_fim.corpus.requests.history import History
+from nemo_fim.corpus.requests.stages import cut_held_out_tasks, cut_later_tasks, cut_requests, join_tasks, tree_before
 from nemo_fim.errors import FIMError
 from nemo_fim.formats.presets import FORMATS
 from nemo_fim.formats.resolver import resolve, with_format
@@ -37,7 +41,11 @@ def prepare(
     """Returns the manifest, or for one share the count of its shards."""
     tokenizer, added = with_format(tokenizer, options.format, options.headers)
     workspace, share = Workspace(out), execution.share
+    history = History.of(sources, options.holdout_after) if options.holdout_after else None
+    options = replace(options, holdout_after=history and history.base)
+    requests = RequestEncoder(tokenizer, options) if options.editors else None
     with workspace.locked(shared=share is not None), Runner(execution) as runner:
+        sources = [tree_before(history, workspace.folder)] if history else sources
         lister = Lister(sources, valid_sources, options.sources, workspace.folder)
         try:
             # The run that publishes always lists, so a source that has changed since the shares ran is noticed.
@@ -55,11 +63,20 @@ def prepare(
             return {"shards": len(own_tasks)}
         names = [task.result.name for task in tasks]
         merge = Merge.of(encoder, workspace.folder / f"{digest(describe_settings(encoder), names)}.merge", names)
-        merged = run_merge(merge, runner)
+        passes, task_parts = [(merge, merged := run_merge(merge, runner))], None
+        if history:
+            task_parts = cut_later_tasks(merge, history, runner)
+        if requests and merged.splits["train"].files:
+            merge, groups = cut_requests(merge, requests, runner)
+            passes.append((merge, run_merge(merge, runner)))
+            task_parts = task_parts or cut_held_out_tasks(merge, groups, runner)
         if share:
             return {"shards": len(tasks)}
-        manifest = write_description(merge, merged, added)
-        workspace.publish(merge.folder / STAGED, OUTPUT_NAMES)
+        task_count = None if task_parts is None else join_tasks(task_parts, merge.folder / STAGED / TASKS_FILE)
+        manifest = write_description(passes, added, task_count)
+        # A tasks file stays if it is the user's own.
+        has_our_tasks = "tasks" in manifest or "tasks" in (read_manifest(workspace.out) or {})
+        workspace.publish(merge.folder / STAGED, (*OUTPUT_NAMES, *[TASKS_FILE] * has_our_tasks))
         workspace.remove()
         return manifest
 
@@ -67,8 +84,10 @@ def prepare(
 def _encoder(tokenizer: Tokenizer, options: PrepareOptions, listing: Listing) -> FileEncoder:
     codec = bind(resolve(options.format, tokenizer), tokenizer).codec
     if listing.holds_instructions or options.template:
+        if options.editors or options.holdout_after:
+            raise FIMError("--editor and --holdout-after are for code, and these are instruction rows. Leave them out.")
         return InstructionEncoder(codec, replace(options, template=options.template or "deepseek"))
-    return FileEncoder(codec, FORMATS[options.format], options)
+    return TextEncoder(options) if options.editors else FileEncoder(codec, FORMATS[options.format], options)
 
 
 def _tasks(listing: Listing, encoder: FileEncoder, listed: Path) -> list[Task]:

@@ -15,10 +15,11 @@ from nemo_fim.corpus.indexed import token_type
 from nemo_fim.corpus.preparing.encoding import Cleaned, EncodedFile, FileEncoder, stable_hash
 from nemo_fim.corpus.preparing.listing import load_shard
 from nemo_fim.corpus.sources.paths import patterns
-from nemo_fim.corpus.sources.records import Record
+from nemo_fim.corpus.sources.records import Record, Shard
 
 UNDECIDED, TRAIN, VALID, DUPLICATE, NEAR_DUPLICATE = range(5)
 """What becomes of a kept file."""
+_OUTCOMES = {None: UNDECIDED, "train": TRAIN, "valid": VALID}
 IDS, STORED_FILES, DETAILS, SIGNATURES, SKIPPED, SUMMARY = "ids", "files", "details", "signatures", "skipped", "summary"
 _BATCH_BYTES, _BATCH_RECORDS = 500_000, 1000
 
@@ -58,9 +59,12 @@ def json_line(**fields: object) -> bytes:
 
 
 def encode_shard(encoder: FileEncoder, shard_file: Path, folder: Path) -> None:
+    encode_records(encoder, load_shard(shard_file), folder)
+
+
+def encode_records(encoder: FileEncoder, shard: Shard, folder: Path) -> None:
     """Writes the same bytes wherever it runs."""
-    shard, options, dtype = load_shard(shard_file), encoder.options, token_type(encoder.tokenizer.vocab_size)
-    own_split = {None: UNDECIDED, "train": TRAIN, "valid": VALID}[shard.split]
+    options, dtype = encoder.options, token_type(encoder.tokenizer.vocab_size)
     fingerprint, skipped, unused, seen_fields = hashlib.sha256(), Counter[str](), Counter[str](), ()
     ids_at = details_at = 0
     folder.mkdir()
@@ -92,7 +96,7 @@ def encode_shard(encoder: FileEncoder, shard_file: Path, folder: Path) -> None:
                         *lengths,
                         details_at,
                         len(details),
-                        VALID if record.path and is_held_out else own_split,
+                        VALID if record.path and is_held_out else _OUTCOMES[record.split or shard.split],
                         encoder.split_draw(each),
                     )
                 )
@@ -130,4 +134,6 @@ def _batches(encoder: FileEncoder, records: Iterable[Record]) -> Iterator[list[C
 def _details(record: Record, encoded: EncodedFile) -> bytes:
     about = {"name": record.name, "repository": record.repository, "path": record.path, "language": record.language}
     answers = {"answers": encoded.answers, "is_fim": encoded.is_fim} if encoded.answers else {}
-    return json_line(**about, notes=encoded.notes, **answers)
+    return json_line(
+        **about, notes=encoded.notes, **answers, **({"request": encoded.request} if encoded.request else {})
+    )

@@ -141,7 +141,8 @@ def lay_out_section(merge: Merge, section: int, result: Path) -> None:
             layout.lengths.append(length + layout.add_ids(eod))
             layout.line_offsets.append(catalog_bytes)
             listed = [{"name": each["name"], "path": each["path"], "language": each["language"]} for each in details]
-            catalog_bytes += lines.write(json_line(repository=repository, files=listed))
+            request = {"request": details[0]["request"]} if "request" in details[0] else {}
+            catalog_bytes += lines.write(json_line(repository=repository, files=listed, **request))
     (result / _LAYOUT).write_bytes(pickle.dumps(layout))
     totals = Totals(len(layout.lengths), len(files), sum(layout.lengths), catalog_bytes, len(layout.gaps))
     (result / SUMMARY).write_bytes(pickle.dumps((totals, contents)))

@@ -5,10 +5,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from nemo_fim.corpus.instructions.rows import INSTRUCTION_FIELDS, is_instruction_row
-from nemo_fim.corpus.languages import language_of
 from nemo_fim.corpus.sources.notebooks import is_notebook, with_cells_as_text
 from nemo_fim.corpus.sources.records import Record, SourceOptions
 from nemo_fim.errors import FIMError, nearest
+from nemo_fim.files.languages import language_of
 from nemo_fim.files.table_parts import Fields
 from nemo_fim.terminal_text import visible
 

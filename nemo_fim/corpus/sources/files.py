@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nemo_fim.corpus.cleaning.names import reason_from_name
-from nemo_fim.corpus.languages import language_of
 from nemo_fim.corpus.sources.fields import finished
 from nemo_fim.corpus.sources.notebooks import is_notebook
 from nemo_fim.corpus.sources.records import LARGEST_FILE, Record, SourceOptions
 from nemo_fim.corpus.sources.table_shards import SHARD_BYTES
 from nemo_fim.files.decoding import decode, is_binary
+from nemo_fim.files.languages import language_of
 from nemo_fim.files.network import retried
 from nemo_fim.files.streams import COMPRESSIONS, open_bytes
 
@@ -51,7 +51,7 @@ def file_shards(
 ) -> Iterator[FileShard]:
     held, size = [], 0
     for entry in entries:
-        if not entry.skipped and (reason := _reason_before_reading(entry, options)):
+        if not entry.skipped and (reason := reason_before_reading(entry, options)):
             entry = entry._replace(skipped=reason)
         # Stored stream states depend on where shards end: a file of rows counts here, and a large notebook does not.
         size += 0 if entry.skipped or entry.size > options.max_file_bytes else entry.size
@@ -67,7 +67,7 @@ def is_archive(path: str) -> bool:
     return path.lower().endswith(_ARCHIVES)
 
 
-def _reason_before_reading(entry: Entry, options: SourceOptions) -> str | None:
+def reason_before_reading(entry: Entry, options: SourceOptions) -> str | None:
     if options.excludes(entry.within_source):
         return "excluded"
     if reason := reason_from_name(entry.path, options.keep):
@@ -90,7 +90,11 @@ def _record(entry: Entry, options: SourceOptions) -> Record:
         with open_bytes(entry.url, options.retries) as file:
             return file.read()
 
-    content, encoding = retried(entry.url, options.retries, read), options.encoding_of(entry.within_source)
+    return record_of(entry, retried(entry.url, options.retries, read), options)
+
+
+def record_of(entry: Entry, content: bytes, options: SourceOptions) -> Record:
+    name, encoding = f"{entry.repository}/{entry.path}", options.encoding_of(entry.within_source)
     decoded = decode(content, encoding)
     # Text in UTF-16 has NUL bytes until it is decoded.
     if is_binary(decoded[0].encode(errors="replace") if decoded and decoded[1] else content):

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 from itertools import islice
 
-from nemo_fim.corpus.languages import NOT_CODE, language_of
 from nemo_fim.corpus.sources.fields import meaning_of, with_known_names
 from nemo_fim.corpus.sources.files import Entry
 from nemo_fim.corpus.sources.paths import patterns
 from nemo_fim.corpus.sources.records import SourceOptions
 from nemo_fim.errors import FIMError
+from nemo_fim.files.languages import NOT_CODE, language_of
 from nemo_fim.files.network import printable, retried
 from nemo_fim.files.tables import Table, table_format
 from nemo_fim.terminal_text import visible

@@ -2,8 +2,8 @@
 
 import json
 
-from nemo_fim.corpus.languages import language_of
 from nemo_fim.corpus.sources.records import Record
+from nemo_fim.files.languages import language_of
 
 
 def is_notebook(path: str | None) -> bool:

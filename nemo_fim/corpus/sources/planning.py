@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from nemo_fim.corpus.languages import language_of
 from nemo_fim.corpus.sources.files import Entry, file_shards, is_archive
 from nemo_fim.corpus.sources.files_or_rows import LeftOut, is_left_among_files, row_files
 from nemo_fim.corpus.sources.folders import stamped, walk
@@ -21,6 +20,7 @@ from nemo_fim.corpus.sources.paths import patterns
 from nemo_fim.corpus.sources.records import Record, Shard, SourceOptions
 from nemo_fim.corpus.sources.table_shards import LineCounter, row_shards
 from nemo_fim.errors import FIMError, nearest
+from nemo_fim.files.languages import language_of
 from nemo_fim.files.network import filesystem, is_remote, printable, redacted, retried
 from nemo_fim.files.tables import is_table
 

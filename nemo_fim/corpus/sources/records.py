@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from nemo_fim.corpus.languages import named_language
 from nemo_fim.corpus.sources.paths import patterns
 from nemo_fim.errors import FIMError
 from nemo_fim.files.decoding import UTF8, named_encoding
+from nemo_fim.files.languages import named_language
 
 LARGEST_FILE = 64_000_000
 """In bytes, even with `--keep oversized`: encoding takes many times a file's size in memory."""
@@ -36,6 +36,9 @@ class Record(NamedTuple):
 
     instruction: tuple[str, dict[str, Any]] | None = None
     """For an instruction row: the words that name its place, and its fields."""
+
+    split: str | None = None
+    """For a request, that of the file which it was cut from."""
 
 
 @dataclass(frozen=True)

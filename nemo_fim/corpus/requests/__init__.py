@@ -1,0 +1,1 @@
+"""Editor requests: cut from a repository, with snippets from its other files, as training rows and as tasks."""
