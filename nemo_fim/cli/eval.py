@@ -1,23 +1,30 @@
 """Score a model's infilling, alone or against a baseline."""
 
 import argparse
-import json
+import logging
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nemo_fim.cli.arguments import default_workers, within
 from nemo_fim.errors import FIMError
+from nemo_fim.formats.editors import EDITORS, Editor
 from nemo_fim.formats.presets import FORMATS
 from nemo_fim.formats.settings import SPAN_KINDS
 
-_HELD_OUT_TASKS = 500
+if TYPE_CHECKING:
+    from nemo_fim.evaluation.runs import Evaluator, Run
+    from nemo_fim.evaluation.selection import Selection
+
+logger = logging.getLogger(__name__)
+
+_HELD_OUT_TASKS, _SPANS, _MAX_NEW_TOKENS = 500, "line", 128
+_NO_EDITOR = "none"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--tasks", required=True, metavar="FILE_OR_DIR", help="a benchmark file, or a prepared folder to cut tasks from"
-    )
+    add("--tasks", required=True, metavar="FILE_OR_DIR", help="a benchmark file, or a prepared folder")
     scored = parser.add_mutually_exclusive_group(required=True)
     scored.add_argument(
         "--model",
@@ -30,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--limit",
         type=within(int, 1),
         metavar="N",
-        help=f"the first N tasks; from a folder, {_HELD_OUT_TASKS} by default",
+        help=f"a file's first N tasks, or N at random from a folder; default: all, or {_HELD_OUT_TASKS} when cutting",
     )
     add(
         "--out",
@@ -39,17 +46,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="for generated completions; default: %(default)s",
     )
+    add("--html", type=Path, metavar="FILE", help="also write a self-contained page")
 
     add = parser.add_argument_group("tasks from a prepared folder").add_argument
-    add("--spans", choices=SPAN_KINDS, default="line", help="default: %(default)s")
+    add(
+        "--spans",
+        choices=SPAN_KINDS,
+        help=f"cut tasks from the validation split; default: the folder's tasks.jsonl, else {_SPANS}",
+    )
     add("--seed", type=within(int, 0, 2**32 - 1), default=0)
 
     add = parser.add_argument_group("generation").add_argument
+    add(
+        "--editor",
+        metavar="NAME_OR_YAML",
+        help=f"ask as this editor does: {', '.join(EDITORS)}, a file, or {_NO_EDITOR}; default: the folder's first",
+    )
+    add(
+        "--context",
+        choices=("both", "with", "without"),
+        default="both",
+        help="ask with the tasks' snippets, without them, or both ways for a paired score; default: %(default)s",
+    )
     add("--format", choices=FORMATS, help="default: the model's own; for an endpoint, that of the tasks' folder")
     add("--layout", choices=("psm", "spm"), help="default: psm, if the format has it")
     add("--tokenizer", help="default: the model's own. With an endpoint, makes prompts go as ids")
     add("--served-name", metavar="NAME", help="the model's name at an endpoint")
-    add("--max-new-tokens", type=within(int, 1), default=128, metavar="N", help="default: %(default)s")
+    add("--max-new-tokens", type=within(int, 1), metavar="N", help=f"default: the editor's, else {_MAX_NEW_TOKENS}")
     add("--batch-size", type=within(int, 1), default=8, metavar="N", help="default: %(default)s")
 
     add = parser.add_argument_group("running completions").add_argument
@@ -65,91 +88,90 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(given: argparse.Namespace) -> dict[str, Any]:
-    from nemo_fim.evaluation import scores
+    from nemo_fim.corpus.manifest import read_manifest
+    from nemo_fim.evaluation.execution import run_programs
+    from nemo_fim.evaluation.runs import Evaluator, compared
     from nemo_fim.files.tables import is_table
 
+    if given.html and (given.html.is_dir() or not given.html.absolute().parent.is_dir()):
+        raise FIMError(f"--html: {given.html} is a folder, or its folder does not exist. Choose another file.")
     try:
-        tasks = _tasks(given)
-        given.tasks_format = _prepared_format(given.tasks)
-        if given.execute and not all(getattr(task, "test", None) and task.entry_point for task in tasks):
-            raise FIMError(f"--execute needs `test` and `entry_point` in every task, and {given.tasks} lacks them.")
-        report, after = _evaluate(given, tasks, given.model or given.completions, is_file=given.model is None)
-        if given.baseline:
-            report["baseline"], before = _evaluate(given, tasks, given.baseline, is_table(given.baseline))
-            report["comparison"] = scores.compare(before, after)
+        selection = _selection(given)
+        tasks, manifest = selection.tasks, read_manifest(Path(given.tasks))
+        prepared = manifest["settings"] if manifest else {}
+        given.tasks_format, editor = prepared.get("format"), _editor(given.editor, prepared.get("editors") or [])
+        given.max_new_tokens = given.max_new_tokens or (editor.max_new_tokens if editor else _MAX_NEW_TOKENS)
+        _check_flags_suit_tasks(given, tasks, editor)
+
+        execute = partial(run_programs, seconds=given.timeout, workers=given.workers or default_workers())
+        evaluator = Evaluator(selection, given.out, given.batch_size, given.context, execute if given.execute else None)
+        evaluate = partial(_evaluate, given, evaluator, editor)
+        after = evaluate(given.model or given.completions, is_file=given.model is None)
+        before = evaluate(given.baseline, is_table(given.baseline)) if given.baseline else None
     except OSError as error:
         raise FIMError(f"{given.out} cannot be written: {error}. Choose another --out.") from None
+
+    report = compared(tasks, before, after) if before else after.report
+    report |= {"source": selection.describe(), "html": given.html and str(given.html)}
+    if given.html:
+        from nemo_fim.evaluation import examples, page
+
+        try:
+            given.html.write_text(page.render(report, examples.sections(tasks, after, before)), encoding="utf-8")
+        except OSError as error:
+            raise FIMError(f"--html: {given.html} cannot be written: {error.strerror}.") from None
     return report
 
 
 def describe(report: dict[str, Any]) -> str:
-    from nemo_fim.evaluation.scores import TITLES
+    from nemo_fim.evaluation import terminal
 
-    baseline, changes = report.get("baseline"), report.get("comparison", {})
-    heading = f"{report['tasks']:,} tasks"
-    lines = [f"{heading:<21}{'Score':>7}  {'95% interval':<17}" + (f"{'Baseline':>9}{'Change':>8}" if baseline else "")]
-    for name, (low, high) in report["intervals"].items():
-        line = f"{TITLES[name]:<21}{report[name]:>7.1%}  {f'{low:.1%} to {high:.1%}':<17}"
-        if baseline and (change := changes.get(name)):
-            verdict = (
-                "within noise"
-                if not change["beyond_noise"]
-                else f"{'better' if change['change'] > 0 else 'worse'}, beyond noise"
-            )
-            line += f"{baseline[name]:>9.1%}{100 * change['change']:>+8.1f}  {verdict} (p = {change['p_value']:.2g})"
-        lines.append(line)
-    for language, own in report["languages"].items():
-        lines.append(f"Exact match in {language!a}: {own['exact_match']:.1%} of {own['tasks']:,}")
-    for title, own in (("", report), ("In the baseline, ", baseline or {})):
-        if own.get("missing"):
-            lines.append(f"{title}{own['missing']:,} tasks have no completion, and count as failures.")
-        if own.get("shortened"):
-            lines.append(f"{title}{own['shortened']:,} prompts were shortened to fit the model's context.")
-    for title, own in (("Prompts were", report), ("The baseline's were", baseline or {})):
-        if own.get("format"):
-            lines.append(f"{title} in the {own['format']} format.")
-    return "\n".join([*map(str.rstrip, lines), f"Completions: {report['completions']}"])
+    return terminal.render(report)
 
 
-def _tasks(given: argparse.Namespace) -> list[Any]:
-    if not Path(given.tasks).is_dir():
-        from nemo_fim.evaluation.tasks import read_tasks
+def _selection(given: argparse.Namespace) -> "Selection":
+    from nemo_fim.evaluation import selection
 
-        return list(read_tasks(given.tasks))
-    from nemo_fim.evaluation.held_out import cut_tasks
-
-    tasks = cut_tasks(Path(given.tasks), given.spans, given.limit or _HELD_OUT_TASKS, given.seed)
-    given.out.mkdir(parents=True, exist_ok=True)
-    (given.out / "held-out-tasks.jsonl").write_text("".join(json.dumps(task._asdict()) + "\n" for task in tasks))
-    return list(tasks)
-
-
-def _prepared_format(tasks: str) -> str | None:
-    from nemo_fim.corpus.manifest import read_manifest
-
-    manifest = read_manifest(Path(tasks))
-    return manifest["settings"]["format"] if manifest else None
+    folder = Path(given.tasks)
+    if not folder.is_dir():
+        return selection.from_file(given.tasks, given.limit)
+    if given.spans is None and (folder / selection.TASKS_FILE).is_file():
+        return selection.from_folder(folder, given.limit, given.seed)
+    count = given.limit or _HELD_OUT_TASKS
+    return selection.from_validation_split(folder, given.spans or _SPANS, count, given.seed, given.out)
 
 
-def _evaluate(given: argparse.Namespace, every_task: list[Any], name: str, is_file: bool) -> tuple[dict[str, Any], Any]:
-    from nemo_fim.evaluation import answers, execution, scores
+def _editor(requested: str | None, definitions: list[Any]) -> Editor | None:
+    """A name means the folder's own definition if it has one, since that is what the model was trained on."""
+    from nemo_fim.formats.editor_files import load_editor
+
+    if requested == _NO_EDITOR:
+        return None
+    own = next((editor for editor in map(load_editor, definitions) if requested in (None, editor.name)), None)
+    return own if own or requested is None else load_editor(requested)
+
+
+def _check_flags_suit_tasks(given: argparse.Namespace, tasks: list[Any], editor: Editor | None) -> None:
+    if given.execute and not all(getattr(task, "test", None) and task.entry_point for task in tasks):
+        raise FIMError(f"--execute needs `test` and `entry_point` in every task, and {given.tasks} lacks them.")
+    if editor and not hasattr(tasks[0], "suffix"):
+        raise FIMError(f"--editor is for tasks with a middle, and {given.tasks} has multiple choices. Leave it out.")
+
+
+def _evaluate(
+    given: argparse.Namespace, evaluator: "Evaluator", editor: Editor | None, name: str, is_file: bool
+) -> "Run":
+    from nemo_fim.evaluation.answers import Generation
     from nemo_fim.evaluation.endpoint import Endpoint
     from nemo_fim.evaluation.local_model import LocalModel
+    from nemo_fim.files.network import redacted
 
-    tasks = every_task[: given.limit]
-    asked: dict[str, Any] = {}
     if is_file:
-        found, file = answers.read_answers(name, every_task), Path(name)
+        if (editor and given.editor) or given.context == "without":
+            logger.warning("%s is scored as it is. --editor and --context apply only to a model.", redacted(name))
+        result = evaluator.of_file(name)
     else:
-        generation = answers.Generation(*(getattr(given, key) for key in answers.Generation._fields))
-        model = (Endpoint if name.startswith(("http://", "https://")) else LocalModel)(name, generation)
-        asked = model.describe(is_infilling=hasattr(tasks[0], "suffix"))
-        found, file = answers.generate(model, tasks, given.batch_size, given.out)
-    passed = None
-    if given.execute:
-        programs = [
-            execution.program(task, each["completion"]) for task in tasks for each in found.get(task.task_id, ())
-        ]
-        passed = execution.run_programs(programs, given.timeout, given.workers or default_workers())
-    scored = scores.score(tasks, found, passed)
-    return scores.summarize(tasks, found, scored) | asked | {"completions": str(file)}, scored
+        generation = Generation(*(getattr(given, key) for key in Generation._fields))
+        kind = Endpoint if name.startswith(("http://", "https://")) else LocalModel
+        result = evaluator.of_model(kind(name, generation, editor))
+    return result._replace(report=result.report | {"model": redacted(name)})

@@ -84,8 +84,10 @@ def read_answers(file: str, tasks: Sequence[Infill | Choice]) -> Answers:
     return answers
 
 
-def generate(model: Model, tasks: Sequence[Any], batch_size: int, folder: Path) -> tuple[Answers, Path]:
-    """Resumes from the answers that the same model gave to the same tasks."""
+def generate(
+    model: Model, tasks: Sequence[Any], batch_size: int, folder: Path, known: Answers | None = None
+) -> tuple[Answers, Path]:
+    """Resumes from the answers that the same model gave to the same tasks. Those in `known` are only copied."""
     name = hashlib.sha256(ascii((model.identity, tasks)).encode()).hexdigest()[:16]
     finished, partial = folder / f"{name}.jsonl", folder / f"{name}.partial.jsonl"
     if finished.exists() and not model.can_change_unseen:
@@ -99,8 +101,12 @@ def generate(model: Model, tasks: Sequence[Any], batch_size: int, folder: Path) 
         done = {json.loads(line)["task_id"] for line in lines}
         if done:
             logger.info("Resuming: %d of %d completions are in %s", len(done), len(tasks), partial)
+        for task_id, copies in (known or {}).items():
+            if task_id not in done:
+                saved.writelines(json.dumps(copy).encode() + b"\n" for copy in copies)
+                done.add(task_id)
         # Tasks of like length waste the least padding, and the longest show at once whether memory suffices.
-        pending = sorted((task for task in tasks if task.task_id not in done), key=lambda task: -len(repr(task[1:3])))
+        pending = sorted((task for task in tasks if task.task_id not in done), key=_length, reverse=True)
         answer = model.choose if isinstance(tasks[0], Choice) else model.complete
         with progress("Generating", len(pending)) as advance:
             for start in range(0, len(pending), batch_size):
@@ -111,3 +117,7 @@ def generate(model: Model, tasks: Sequence[Any], batch_size: int, folder: Path) 
                 advance(len(batch))
     partial.replace(finished)
     return read_answers(str(finished), tasks), finished
+
+
+def _length(task: Infill | Choice) -> int:
+    return len(repr(task[1:3])) + sum(len(snippet.text) for snippet in getattr(task, "context", ()))

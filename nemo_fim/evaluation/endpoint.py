@@ -7,13 +7,16 @@ from typing import Any
 
 from nemo_fim.errors import FIMError
 from nemo_fim.evaluation.answers import Answer, Generation, until_stop
+from nemo_fim.evaluation.prompts import Prompter
 from nemo_fim.evaluation.servers import Stops, connect
 from nemo_fim.evaluation.tasks import Choice, Infill
 from nemo_fim.files.network import redacted
-from nemo_fim.formats.presets import FORMATS, required_tokens
-from nemo_fim.formats.prompt import make_prompt
+from nemo_fim.formats.editor_files import IN_BRACES
+from nemo_fim.formats.editors import PLACEHOLDERS, Editor, with_budgets_in_bytes
+from nemo_fim.formats.presets import FILE_HEADER_TOKENS, FORMATS, required_tokens
 from nemo_fim.formats.resolver import resolve, resolve_for_model
 from nemo_fim.formats.settings import Settings
+from nemo_fim.formats.snippets import style_for
 from nemo_fim.tokenizer.adapter import Tokenizer, opens_with_bos
 from nemo_fim.tokenizer.loading import BUILT_IN, load_tokenizer
 from nemo_fim.tokenizer.saving import with_special_tokens
@@ -31,10 +34,10 @@ class Endpoint:
 
     can_change_unseen = True
 
-    def __init__(self, url: str, generation: Generation) -> None:
-        self._generation, self._server = generation, connect(url, generation.served_name)
+    def __init__(self, url: str, generation: Generation, editor: Editor | None = None) -> None:
+        self._generation, self._editor, self._server = generation, editor, connect(url, generation.served_name)
         self._sends_ids = generation.tokenizer is not None and self._server.takes_ids
-        self.identity: object = (self._server.url, generation)
+        self.identity: object = (self._server.url, generation, *filter(None, [editor]))
 
     def describe(self, is_infilling: bool) -> dict[str, Any]:
         if not is_infilling:
@@ -45,7 +48,9 @@ class Endpoint:
                 "With --tokenizer, llama.cpp and vLLM get the exact ids.",
                 name,
             )
-        return {"format": name}
+        if self._editor and self._generation.tokenizer is None and with_budgets_in_bytes(self._editor) != self._editor:
+            logger.warning("Without --tokenizer, the editor's budgets in tokens are estimated from bytes.")
+        return {"format": name, "editor": self._editor and self._editor.name}
 
     @cached_property
     def _format(self) -> tuple[Tokenizer, Settings, str]:
@@ -57,21 +62,34 @@ class Endpoint:
         if (name := generation.format or generation.tasks_format) is None:
             logger.warning("Prompts go in the starcoder format. For another model, give --format or --tokenizer.")
             name = "starcoder"
-        tokenizer, _added = with_special_tokens(load_tokenizer(BUILT_IN), required_tokens(FORMATS[name]))
+        tokenizer, _added = with_special_tokens(load_tokenizer(BUILT_IN), _written_tokens(name, self._editor))
         return tokenizer, resolve({"format": {"base": name, "bos": False}}, tokenizer), name
 
     def complete(self, tasks: Sequence[Infill]) -> list[Answer]:
-        (tokenizer, settings, name), generation = self._format, self._generation
-        prompts = [make_prompt(tokenizer, task.prompt, task.suffix, settings, generation.layout) for task in tasks]
-        stops = Stops(prompts[0].stop, prompts[0].stop_ids) if generation.tokenizer else Stops(_stop_names(name), [])
-        bos_tokens = int(settings.format.bos and opens_with_bos(tokenizer))
-        sent = [each.ids if self._sends_ids else tokenizer.detokenize(each.ids[bos_tokens:]) for each in prompts]
-        completions = self._server.complete(sent, stops, generation.max_new_tokens)
+        (tokenizer, settings, name), generation, editor = self._format, self._generation, self._editor
+        if generation.tokenizer is None and editor:
+            editor = with_budgets_in_bytes(editor)
+        elif generation.tokenizer is None and any(task.context for task in tasks):
+            _check_files_can_be_joined(name)
+        prompter = Prompter(tokenizer, settings, generation.layout, editor)
+        prompts = list(map(prompter.prompt, tasks))
+        first = prompts[0].prompt
+        stops = Stops(first.stop, first.stop_ids) if generation.tokenizer else Stops(_stop_names(name), [])
+        payloads = [self._payload(sent.prompt.ids) for sent in prompts]
+        completions = self._server.complete(payloads, stops, generation.max_new_tokens)
         answers = []
-        for task, (completion, stopped) in zip(tasks, completions, strict=True):
-            text, has_stop = until_stop(completion, task.canonical_solution, stops.names)
-            answers.append({"completion": text, "stopped": has_stop or stopped})
+        for sent, (completion, stopped) in zip(prompts, completions, strict=True):
+            # The editor's stops are applied here, since servers take only a few and none knows a dedent.
+            text, has_stop = until_stop(completion, sent.task.canonical_solution, stops.names)
+            answers.append(prompter.answer(sent, text, has_stop or stopped))
         return answers
+
+    def _payload(self, ids: list[int]) -> list[int] | str:
+        tokenizer, settings, _name = self._format
+        if self._sends_ids:
+            return ids
+        server_adds_bos = settings.format.bos and opens_with_bos(tokenizer) and ids[0] == tokenizer.bos
+        return tokenizer.detokenize(ids[1:] if server_adds_bos else ids)
 
     def choose(self, tasks: Sequence[Choice]) -> list[Answer]:
         texts = [(task, f"{task.ctx} {ending}") for task in tasks for ending in task.endings]
@@ -91,6 +109,25 @@ class Endpoint:
             scores.append(sum(own))
         remaining = iter(scores)
         return [{"log_likelihoods": [next(remaining) for _ in task.endings]} for task in tasks]
+
+
+def _written_tokens(name: str, editor: Editor | None) -> list[str]:
+    """The special tokens that a prompt in this format can hold."""
+    format = FORMATS[name]
+    names = [*required_tokens(format), *(FILE_HEADER_TOKENS if format.file_header else ())]
+    if editor:
+        style = style_for(editor, format)
+        templates = (style.opening, style.snippet, style.between, style.target, style.alone)
+        names += [each for template in templates for each in IN_BRACES.findall(template) if each not in PLACEHOLDERS]
+    return names
+
+
+def _check_files_can_be_joined(name: str) -> None:
+    if not FORMATS[name].file_separator and not FORMATS[name].eod:
+        raise FIMError(
+            f"In the {name} format, the tasks' context goes as earlier documents, and only the model's tokenizer knows "
+            "the token that ends one. Give --tokenizer or --editor, or leave the context out with --context without."
+        )
 
 
 def _stop_names(name: str) -> list[str]:

@@ -29,6 +29,11 @@ _TRIES_PER_TASK = 20
 def cut_tasks(folder: Path, spans: str, count: int, seed: int) -> list[Infill]:
     """Up to `count` different tasks, spread over the documents."""
     manifest = read_manifest(folder)
+    if manifest and manifest["settings"].get("editors"):
+        raise FIMError(
+            f"{folder} holds an editor's requests, from which no spans can be cut. "
+            "Leave out --spans to use its tasks.jsonl. If it has none, prepare it again with some files held out."
+        )
     if manifest is None or not manifest["splits"]["valid"]["documents"]:
         raise FIMError(f"{folder} is not a prepared folder with a validation split. Run `nemo-fim prepare`.")
     if holds_rows(manifest):
@@ -55,7 +60,10 @@ def cut_tasks(folder: Path, spans: str, count: int, seed: int) -> list[Infill]:
             break
     if not found:
         raise FIMError(f"The validation split of {folder} has no {spans} spans. Choose other --spans.")
-    return [Infill(f"valid/{sequence}/{number}", *texts) for number, (texts, sequence) in enumerate(found.items())]
+    return [
+        Infill(f"valid/{sequence}/{number}", prompt, suffix, middle)
+        for number, ((prompt, suffix, middle), sequence) in enumerate(found.items())
+    ]
 
 
 def _excerpts(corpus: IndexedCorpus, transform: Transform, rng: np.random.RandomState, tries: int) -> Iterator[Excerpt]:

@@ -6,8 +6,9 @@ from typing import Any
 
 from nemo_fim.errors import FIMError, require
 from nemo_fim.evaluation.answers import Answer, Generation
+from nemo_fim.evaluation.prompts import NoRoom, Prompter, TaskPrompt
 from nemo_fim.evaluation.tasks import Choice, Infill
-from nemo_fim.formats.prompt import Prompt, make_prompt
+from nemo_fim.formats.editors import Editor
 from nemo_fim.formats.resolver import resolve_for_model
 from nemo_fim.formats.settings import Settings
 
@@ -15,8 +16,8 @@ from nemo_fim.formats.settings import Settings
 class LocalModel:
     can_change_unseen = False
 
-    def __init__(self, name: str, generation: Generation) -> None:
-        self._name, self._generation = name, generation
+    def __init__(self, name: str, generation: Generation, editor: Editor | None = None) -> None:
+        self._name, self._generation, self._editor = name, generation, editor
         self._torch, self._transformers = (require(module, "lora", "--model") for module in ("torch", "transformers"))
         from nemo_fim.checkpoints.loading import open_model
 
@@ -24,19 +25,23 @@ class LocalModel:
         self._tokenizer, self._load = opened.tokenizer, opened.load
         self._stored_dtype = getattr(opened.config, "torch_dtype", None)
         self._context = getattr(opened.config, "max_position_embeddings", None) or 1 << 30
-        self.identity: object = (name, opened.version, self._tokenizer.fingerprint, generation)
+        self.identity: object = (name, opened.version, self._tokenizer.fingerprint, generation, *filter(None, [editor]))
 
     def describe(self, is_infilling: bool) -> dict[str, Any]:
-        return {"format": self._format[1]} if is_infilling else {}
+        return {"format": self._format[1], "editor": self._editor and self._editor.name} if is_infilling else {}
 
     @cached_property
     def _format(self) -> tuple[Settings, str]:
         return resolve_for_model(self._generation.format, self._tokenizer, self._generation.tasks_format)
 
+    @cached_property
+    def _prompter(self) -> Prompter:
+        return Prompter(self._tokenizer, self._format[0], self._generation.layout, self._editor)
+
     def complete(self, tasks: Sequence[Infill]) -> list[Answer]:
-        prompts, shortened = zip(*map(self._prompt, tasks), strict=True)
-        stop_ids = prompts[0].stop_ids
-        ids, mask = self._padded([prompt.ids for prompt in prompts], on_left=True)
+        prompts = list(map(self._prompt, tasks))
+        stop_ids = prompts[0].prompt.stop_ids
+        ids, mask = self._padded([sent.prompt.ids for sent in prompts], on_left=True)
         if (highest := int(ids.max())) >= (rows := self._model.get_input_embeddings().num_embeddings):
             raise FIMError(
                 f"The prompt has id {highest}, but {self._name} has {rows} embedding rows. Use its own tokenizer."
@@ -47,10 +52,10 @@ class LocalModel:
         )
         answers = []
         written = self._model.generate(input_ids=ids, attention_mask=mask)[:, ids.shape[1] :].tolist()
-        for new, was_shortened in zip(written, shortened, strict=True):
+        for new, sent in zip(written, prompts, strict=True):
             stop = next((at for at, token in enumerate(new) if token in stop_ids), None)
             text = self._tokenizer.detokenize(token for token in new[:stop] if token < self._tokenizer.vocab_size)
-            answers.append({"completion": text, "stopped": stop is not None, "shortened": was_shortened})
+            answers.append(self._prompter.answer(sent, text, stop is not None) | {"shortened": sent.shortened})
         return answers
 
     def choose(self, tasks: Sequence[Choice]) -> list[Answer]:
@@ -75,18 +80,11 @@ class LocalModel:
             for row, whole, ending in zip(scores, sequences, endings, strict=True)
         ]
 
-    def _prompt(self, task: Infill) -> tuple[Prompt, bool]:
-        """Too long a task loses the start of its prefix and the end of its suffix."""
-        room, prefix, suffix = self._context - self._generation.max_new_tokens, task.prompt, task.suffix
-        settings, layout = self._format[0], self._generation.layout
-        while len((prompt := make_prompt(self._tokenizer, prefix, suffix, settings, layout)).ids) > room:
-            if not prefix and not suffix:
-                raise FIMError(f"{self._name} has a context of {self._context} tokens. Lower --max-new-tokens.")
-            if len(prefix) > len(suffix):
-                prefix = prefix[len(prefix) // 8 + 1 :]
-            else:
-                suffix = suffix[: len(suffix) * 7 // 8]
-        return prompt, (prefix, suffix) != (task.prompt, task.suffix)
+    def _prompt(self, task: Infill) -> TaskPrompt:
+        try:
+            return self._prompter.prompt(task, self._context - self._generation.max_new_tokens)
+        except NoRoom:
+            raise FIMError(f"{self._name} has a context of {self._context} tokens. Lower --max-new-tokens.") from None
 
     def _padded(self, sequences: Sequence[Sequence[Any]], on_left: bool) -> tuple[Any, Any]:
         width = max(map(len, sequences))

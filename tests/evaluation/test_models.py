@@ -1,19 +1,11 @@
-import json
-import re
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
-from nemo_fim import build_prompt, load_tokenizer
 from nemo_fim.evaluation.held_out import cut_tasks
-from nemo_fim.files import network
-from nemo_fim.tokenizer.saving import save_tokenizer
-from tests.evaluation.conftest import infill_rows
+from tests.evaluation.conftest import infill_rows, saved
 from tests.support.code import library_files, short_files
 from tests.support.preparing import call, prepare, write_files
 
@@ -21,33 +13,6 @@ CHOICES = [
     {"ctx": "The cat", "endings": ["sat.", "sat down on the mat.", "x", "ran"], "label": "1"},
     {"ctx": "Then it", "endings": ["go", "slept for the day.", "ate", "left"], "label": 0},
 ]
-
-
-def save_model(folder, steps):
-    """A real model that is trained for `steps` to answer "x + 1" and stop."""
-    torch.manual_seed(0)
-    tokenizer = load_tokenizer("bytes")
-    no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-    model = transformers.GPTBigCodeForCausalLM(transformers.GPTBigCodeConfig(266, 64, 32, 1, 2, **no_dropout))
-    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
-    for step in range(steps):
-        prompt = build_prompt(tokenizer, infill_rows(12)[step % 12]["prompt"], "\n").ids
-        ids = torch.tensor([[*prompt, *b"x + 1", tokenizer.token_id("<file_sep>"), *b"junk"]])
-        model(ids, labels=ids).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    model.save_pretrained(folder)
-    save_tokenizer(tokenizer, folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    return [save_model(tmp_path_factory.mktemp("model"), steps) for steps in (0, 250)]
-
-
-def saved(report):
-    return {row.pop("task_id"): row for row in map(json.loads, Path(report["completions"]).read_text().splitlines())}
 
 
 def test_a_trained_model_beats_its_baseline(evaluate, rows_file, models):
@@ -93,52 +58,6 @@ def test_models_that_cannot_be_scored(evaluate, rows_file, models, kit, tmp_path
     assert "does not load as a Hugging Face" in evaluate(tasks, "--model", tmp_path, status=2)
     assert "Lower --max-new-tokens" in evaluate(tasks, "--model", models[0], status=2)
     assert "Name its own with --format" in evaluate(tasks, "--model", models[0], "--tokenizer", kit.path, status=2)
-
-
-class Completions(BaseHTTPRequestHandler):
-    def log_message(self, *arguments):
-        pass
-
-    def do_GET(self):
-        self.send_response(200 if self.path == "/info" and self.server.is_tgi else 404)
-        self.end_headers()
-        self.wfile.write(b'{"max_client_batch_size": 4}')
-
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        status = self.server.statuses.pop(0) if self.server.statuses else 200
-        prompts = [request["prompt"]] if isinstance(request["prompt"], str) else request["prompt"]
-        if self.server.is_tgi and (len(prompts) > 4 or len(request["stop"]) > 4 or not isinstance(prompts[0], str)):
-            status = 422
-        if self.server.known_keys and request.keys() - self.server.known_keys:
-            status = 400
-        if status == 200:
-            self.server.seen.append((self.path, self.headers.get("Authorization"), request))
-        choices = [{"index": index, **self.choice(prompt, request)} for index, prompt in enumerate(prompts)]
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(json.dumps({"choices": choices[::-1]}).encode())
-
-    def choice(self, prompt, request):
-        if request.get("echo"):  # every word costs 1
-            words = list(re.finditer(r" ?\S+", prompt + " more"))
-            scores = [None] + [-1.0] * (len(words) - 1)
-            return {"text": "", "logprobs": {"text_offset": [word.start() for word in words], "token_logprobs": scores}}
-        if self.server.is_tgi:  # it drops a special token from the text, and has a word of its own for the stop
-            return {"text": "x + 1", "finish_reason": "stop_sequence"}
-        return {"text": "x + 1" + " + 1" * ("# 0" in prompt), "finish_reason": "length" if "# 0" in prompt else "stop"}
-
-
-@pytest.fixture
-def endpoint(monkeypatch):
-    monkeypatch.setattr(network, "_FIRST_WAIT", 0.01)
-    monkeypatch.setenv("OPENAI_API_KEY", "key-for-this-test")
-    with HTTPServer(("127.0.0.1", 0), Completions) as server:
-        server.statuses, server.seen, server.url = [], [], f"http://127.0.0.1:{server.server_port}/v1"
-        server.is_tgi, server.known_keys = False, None
-        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 def test_an_endpoint_is_retried_and_resumed(evaluate, rows_file, endpoint, tmp_path):

@@ -1,6 +1,7 @@
 import pytest
 
-from nemo_fim.evaluation.scores import compare
+from nemo_fim.evaluation.noise import Origin
+from nemo_fim.evaluation.scores import Scores, compare
 from nemo_fim.intervals import proportion_interval
 from tests.corpus.test_rows import parquet
 from tests.evaluation.conftest import completion_rows, infill_rows
@@ -12,7 +13,7 @@ def test_a_completion_ends_at_a_stop_token_and_is_never_trimmed_to_fit(evaluate,
     report = evaluate(rows_file("t.jsonl", infill_rows(5)), "--completions", completions, "--execute")
     assert (report["tasks"], report["missing"], report["exact_match"], report["pass_at_1"]) == (5, 1, 0.4, 0.6)
     assert report["edit_similarity"] == pytest.approx((1 + 1 + 0.5 + 0.6 + 0) / 5)
-    assert set(report["intervals"]) == {"exact_match", "edit_similarity", "pass_at_1"}
+    assert set(report["intervals"]) == {"exact_match", "first_line_match", "edit_similarity", "empty_rate", "pass_at_1"}
 
 
 def test_nothing_runs_without_execute(evaluate, rows_file, tmp_path):
@@ -54,9 +55,13 @@ def test_a_baseline_is_compared_task_by_task(rows_file, lost, verdict):
 def test_statistics_match_published_values():
     assert proportion_interval(81 / 263, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)  # Newcombe, 1998
     assert proportion_interval(0, 20) == pytest.approx((0, 0.1611), abs=1e-4)
-    assert compare({"a": [0.5] * 9}, {"a": [0.5] * 9})["a"]["p_value"] == 1
-    assert not compare({"a": [0.5] * 4}, {"a": [0.6] * 4})["a"]["beyond_noise"]
-    assert compare({"a": [0.5] * 40}, {"a": [0.6] * 40})["a"]["beyond_noise"]
+
+    def change(count, after):
+        return compare(*(Scores({"a": [value] * count}, [Origin()] * count) for value in (0.5, after)))["a"]
+
+    assert change(9, 0.5)["p_value"] == 1
+    assert not change(4, 0.6)["beyond_noise"]
+    assert change(40, 0.6)["beyond_noise"]
 
 
 @pytest.mark.parametrize(
