@@ -34,9 +34,16 @@ class Prompter:
     editor: Editor | None
 
     def prompt(self, task: Infill, most_tokens: int | None = None) -> TaskPrompt:
-        if self.editor is None:
-            return self._plain(task, most_tokens)
-        arguments = (self.tokenizer, _request(task), self.editor, self.settings, self.layout)
+        try:
+            return self._as_editor(task, self.editor, most_tokens) if self.editor else self._plain(task, most_tokens)
+        except UnicodeEncodeError as error:
+            raise FIMError(
+                f"The task {task.task_id!a} holds {error.object[error.start]!a}, which is half of a character. "
+                "Mend or delete its row."
+            ) from None
+
+    def _as_editor(self, task: Infill, editor: Editor, most_tokens: int | None) -> TaskPrompt:
+        arguments = (self.tokenizer, _request(task), editor, self.settings, self.layout)
         try:
             made = request_prompt(*arguments, most_tokens)
         except FIMError:

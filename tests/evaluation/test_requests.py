@@ -175,3 +175,10 @@ def test_bad_input_is_refused_before_a_model_is_asked(evaluate, rows_file, endpo
     tasks = rows_file("t.jsonl", [infill_rows(1)[0] | change])
     assert message in evaluate(tasks, "--model", endpoint.url, *flags, status=2)
     assert not endpoint.seen
+
+
+@pytest.mark.parametrize("editor", ["none", "tabby"])
+def test_a_task_that_cannot_be_encoded_is_named(evaluate, endpoint, tmp_path, editor):
+    (tmp_path / "t.jsonl").write_text(json.dumps(infill_rows(1)[0] | {"prompt": "caf\udce9"}))
+    errors = evaluate(tmp_path / "t.jsonl", "--model", endpoint.url, "--editor", editor, status=2)
+    assert "The task 't0' holds '\\udce9'" in errors
