@@ -13,8 +13,11 @@ from nemo_fim.tokenizer.adapter import Tokenizer
 
 GGUF_FILE, OLLAMA_FILE = "model.gguf", "Modelfile"
 
-_WORDS_FOR_CONTINUE = {"qwen": "qwen-coder", "granite": "granite-4"}
-"""Continue picks a template by the words in a model's name. For other formats, the format's name is the word."""
+_WORDS_FOR_CONTINUE = {"qwen": "qwen-coder", "granite": "granite-4", "starcoder2": "starcoder"}
+"""Continue picks a template by the words in a model's name. For other formats, the format's name is the word.
+
+With "starcoder2" in the name it would also end every completion at "t.", as in `request.`.
+"""
 
 _RIGHT_IN_CONTINUE = ("starcoder", "starcoder2", "qwen", "granite", "deepseek", "codellama", "codegemma", "codestral")
 

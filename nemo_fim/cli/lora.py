@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--add-token", action="append", default=[], metavar="TOKEN", help="a further special token, such as <|EOT|>")
     add("--rate", default=0.5, help="the FIM rate; default: %(default)s", **share)
+    add("--code-share", default=0.02, help="of the samples, for code beside requests; default: %(default)s", **share)
     add("--instructions", metavar="FILE", help="instruction rows to mix in")
     add("--instruction-share", default=0.25, help="of the samples; default: %(default)s", **share)
     add("--valid-fraction", help="of the files, held out if the source has no such split; default: 0.02", **share)
@@ -45,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("training").add_argument
     add("--steps", default=500, help="default: %(default)s", **count)
-    add("--sequence-length", type=within(int, 16), default=1024, metavar="N", help="default: %(default)s")
+    add("--sequence-length", type=within(int, 16), metavar="N", help="default: 1024, or the longest request")
     add("--batch-size", default=1, help="on each GPU; default: %(default)s", **count)
     add("--accumulate", default=16, help="batches in a step; default: %(default)s", **count)
     add("--learning-rate", default=2e-4, help="default: %(default)s", **share)

@@ -37,11 +37,11 @@ def language_of(path: str | None, label: str | None = None) -> str | None:
     return found or by_label.get((label or "").lower())
 
 
-def named_language(name: str) -> str:
+def named_language(name: str, where: str = "--languages") -> str:
     """Our name for a language that a user asks for."""
     if language := language_of(None, name.strip()):
         return language
-    raise FIMError(f"--languages has {name!r}, which is not known.{nearest(name, _tables()[2])} Use Pygments' names.")
+    raise FIMError(f"{where} has {name!r}, which is not known.{nearest(name, _tables()[2])} Use Pygments' names.")
 
 
 @cache

@@ -9,8 +9,9 @@ from nemo_fim.tokenizer.codec import Codec
 
 _TOKENS_AROUND_A_SNIPPET = 10
 """What Continue allows for each one's path."""
-_LONGEST_TOKEN = 64
-"""In characters, but for rare runs of white space. Text beyond so many for each token is not worth encoding."""
+_CHARACTERS_TRIED = 6
+"""For each token that is wanted. Mostly that is enough, and the rest of a long text need not be encoded."""
+_SPARE_TOKENS = 16
 
 
 @lru_cache(maxsize=20_000)
@@ -53,7 +54,7 @@ def first_tokens(text: str, tokens: int, codec: Codec, whole_lines: bool) -> str
     if whole_lines:
         lines = text.split("\n", tokens + 1)
         return "\n".join(lines[: _lines_within(lines, tokens, codec)])
-    ids = codec.encode_unchecked(text[: tokens * _LONGEST_TOKEN])
+    ids = _enough_ids(text[: tokens * _CHARACTERS_TRIED], text, tokens, codec)
     return text[: len(codec.spell(ids[:tokens]).decode(errors="ignore"))]
 
 
@@ -63,8 +64,14 @@ def last_tokens(text: str, tokens: int, codec: Codec, whole_lines: bool) -> str:
     if whole_lines:
         lines = text.rsplit("\n", tokens + 1)
         return "\n".join(lines[len(lines) - _lines_within(lines[::-1], tokens, codec) :])
-    ids = codec.encode_unchecked(text[-tokens * _LONGEST_TOKEN :])
+    ids = _enough_ids(text[-tokens * _CHARACTERS_TRIED :], text, tokens, codec)
     return text[max(len(text) - len(codec.spell(ids[-tokens:]).decode(errors="ignore")), 0) :]
+
+
+def _enough_ids(part: str, text: str, tokens: int, codec: Codec) -> list[int]:
+    """The part's last few tokens may differ from the text's, so it must have some to spare."""
+    ids = codec.encode_unchecked(part)
+    return ids if part == text or len(ids) > tokens + _SPARE_TOKENS else codec.encode_unchecked(text)
 
 
 def _lines_within(lines: list[str], tokens: int, codec: Codec) -> int:

@@ -10,6 +10,7 @@ from typing import Any, get_type_hints
 import yaml
 
 from nemo_fim.errors import FIMError, nearest
+from nemo_fim.files.languages import named_language
 from nemo_fim.formats.editors import EDITORS, PATH_FORMS, PLACEHOLDERS, Editor, Style
 from nemo_fim.formats.presets import FORMATS
 
@@ -49,12 +50,15 @@ def _editor(keys: Any, where: str, name: str) -> Editor:
     values = _checked(inherited | {"name": name} | keys, Editor, f"{where}: ")
     if "style" not in values:
         raise FIMError(f"{where} has neither base nor style. Start from an editor, as in `base: continue`.")
+    marks = values.get("comments", {}).items()
+    values["comments"] = {named_language(language, f"{where}: comments"): mark for language, mark in marks}
     styles = {}
     for format, style in values.get("format_styles", {}).items():
         if format not in FORMATS:
             raise FIMError(f"{where}: format_styles has {format!r}, which is no format.{nearest(format, FORMATS)}")
         styles[format] = _style(style, f"{where}: format_styles.{format}")
-    return Editor(**values | {"style": _style(values["style"], f"{where}: style"), "format_styles": styles})
+    values |= {"style": _style(values["style"], f"{where}: style"), "format_styles": styles}
+    return Editor(**values)
 
 
 def _style(keys: Any, where: str) -> Style:

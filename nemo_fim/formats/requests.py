@@ -143,7 +143,7 @@ def _with_fewer_bytes(request: Request, excess: int, editor: Editor) -> Request:
     """Tabby cuts the start off its whole prompt, sentinel and all. Here the sentinel and a snippet's path stay."""
     if request.snippets:
         first, *others = request.snippets
-        rest = first.text.partition("\n")[2]
+        rest = first.text.encode()[excess // 2 :].decode(errors="ignore").partition("\n")[2]  # comment marks go too
         return request._replace(snippets=(*[first._replace(text=rest)] * bool(rest.strip()), *others))
     if request.prefix.count("\n"):
         cut = request.prefix.encode()[excess:].decode(errors="ignore")

@@ -16,6 +16,7 @@ from nemo_fim.errors import FIMError
 from nemo_fim.files.atomic import written_whole
 from nemo_fim.hosts.example import Log, report_example
 from nemo_fim.inspection.checks import Checker
+from nemo_fim.sampling.packed_rows import PackedRows
 from nemo_fim.sampling.source import SampleSource
 from nemo_fim.sampling.windows import Windows
 
@@ -58,7 +59,10 @@ def report_start(train: Any, samples: int, log: Log) -> None:
     sources: list[SampleSource] = [member.source for member in leaves(train)]
     _report_epochs(train, samples, log)
     if not (code := [source for source in sources if isinstance(source, Windows)]):
-        log.warning("nemo-fim: the data is all instruction rows. Blend in code, or the model may forget infilling.")
+        if requests := _requests_of(train):
+            report_example([requests[0].sample(0).ids], requests[0].vocabulary, log)
+        else:
+            log.warning("nemo-fim: the data is all instruction rows. Blend in code, or the model may forget infilling.")
         return
     for source in code:
         settings = json.dumps(source.settings.describe(), ensure_ascii=False)
@@ -74,6 +78,12 @@ def report_start(train: Any, samples: int, log: Log) -> None:
             return
     if any(source.settings.rate for source in code):
         log.warning(f"nemo-fim: the first {_SAMPLES_SEARCHED} samples hold no FIM example. Check rate and no_prefix.")
+
+
+def warn_of_uneven_tokens(train: Any, weighs_tokens_alike: bool, fix: str, log: Log) -> None:
+    """`fix` is the host's setting that averages the loss over all the trained tokens of a step."""
+    if not weighs_tokens_alike and _requests_of(train) and is_first_rank():
+        log.warning(f"nemo-fim: the loss is averaged per micro-batch, so short middles weigh the most. Set {fix}.")
 
 
 def identity(train: Any) -> dict[str, Any]:
@@ -146,6 +156,11 @@ def check_folder_run(train: Any, samples: int, run: FolderRun, override: str) ->
             Path(run.saves_to).mkdir(parents=True, exist_ok=True)
             with written_whole(Path(run.saves_to, RECORD_FILE)) as partial:
                 partial.write_text(json.dumps({"format_version": RECORD_FILE_VERSION, "identity": now}, indent=2))
+
+
+def _requests_of(train: Any) -> list[PackedRows]:
+    sources = (member.source for member in leaves(train))
+    return [source for source in sources if isinstance(source, PackedRows) and source.holds_requests]
 
 
 def _read_record(folder: str, log: Log) -> dict[str, Any]:

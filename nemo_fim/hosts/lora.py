@@ -3,7 +3,6 @@
 import json
 import logging
 from argparse import Namespace
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,8 @@ from nemo_fim.corpus.manifest import read_manifest
 from nemo_fim.files.atomic import written_whole
 from nemo_fim.formats.presets import FORMATS, required_tokens
 from nemo_fim.formats.resolver import choose_format, default_format, resolve, with_format
-from nemo_fim.formats.vocabulary import Vocabulary, bind
-from nemo_fim.hosts.example import report_example
+from nemo_fim.formats.vocabulary import bind
+from nemo_fim.hosts.lora_data import Mixture, default_length, divide_sources
 from nemo_fim.hosts.lora_resuming import latest_checkpoint, read_positions, trained_rows
 from nemo_fim.tokenizer.adapter import Tokenizer
 from nemo_fim.tokenizer.end_tokens import base_eod
@@ -26,38 +25,6 @@ from nemo_fim.tokenizer.exporting import export_tokenizer
 from nemo_fim.tokenizer.saving import with_special_tokens
 
 logger = logging.getLogger(__name__)
-
-
-class Mixture(torch.utils.data.IterableDataset):
-    """An endless stream of code, in which `share` of the samples are instruction rows instead."""
-
-    def __init__(self, code: FIMStream, rows: InstructionDataset | None, share: float, arguments: Any) -> None:
-        self.code, self.rows, self.share, self.served = code, rows, share if rows else 0, 0
-        self.rank, self.ranks, self.seed = arguments.process_index, arguments.world_size, arguments.seed
-        self.show_example_with: Vocabulary | None = None
-        """If set, the next example is decoded into the log."""
-
-    def go_to(self, positions: list[dict[str, Any]]) -> None:
-        own = next((each for each in positions if each["code"]["identity"]["rank"] == self.rank), positions[0])
-        self.code.load_state_dict(own["code"])
-        self.served = own["served"]
-
-    def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
-        code, orders = iter(self.code), {}
-        while True:
-            rows_before, self.served = int(self.served * self.share), self.served + 1
-            if self.rows is None or int(self.served * self.share) == rows_before:
-                sample = next(code)
-                if self.show_example_with and report_example([sample["input_ids"]], self.show_example_with, logger):
-                    self.show_example_with = None
-                yield sample
-                continue
-            epoch, at = divmod(rows_before * self.ranks + self.rank, len(self.rows))
-            if epoch not in orders:
-                orders = {
-                    epoch: torch.randperm(len(self.rows), generator=torch.Generator().manual_seed(self.seed + epoch))
-                }
-            yield self.rows[int(orders[epoch][at])]
 
 
 class StreamTrainer(transformers.Trainer):
@@ -73,26 +40,32 @@ class SaveDataPosition(transformers.TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         path = Path(args.output_dir, f"checkpoint-{state.global_step}", f"stream-{self.data.rank}.json")
-        position = {"code": self.data.code.state_dict(), "served": self.data.served}
         with written_whole(path) as partial:
-            partial.write_text(json.dumps(position))
+            partial.write_text(json.dumps(self.data.position()))
 
 
 def fine_tune(given: Namespace) -> dict[str, Any]:
     """`given` has the flags of `nemo-fim lora`. Only the first rank gets a report."""
     dtype = device_dtype()
-    arguments = _training_arguments(given, dtype)
+    requests, code_sources = divide_sources(given.sources)
+    given.sequence_length = given.sequence_length or default_length(requests)
+    arguments = _training_arguments(given, dtype, has_requests=requests is not None)
     checkpoint = latest_checkpoint(given)
-    tokenizer, format, added = _tokenizer(given, checkpoint)
+    tokenizer, format, added = _tokenizer(given, requests or code_sources[0], checkpoint)
     fim = resolve(format, tokenizer, rate=given.rate)
-    reading = {"tokenizer": tokenizer, "sequence_length": given.sequence_length, **given.source_options}
-    code = FIMStream(given.sources, fim=fim, seed=given.seed, epochs=None, **reading)
+    reading = {"tokenizer": tokenizer, "sequence_length": given.sequence_length}
+    endless = {"fim": fim, "seed": given.seed, "epochs": None}
+    main_reading = reading if requests and code_sources else reading | given.source_options
+    main, code = FIMStream(requests or code_sources, **endless, **main_reading), None
+    if requests and code_sources:
+        _warn_if_held_out_code_is_trained(requests, code_sources)
+        code = FIMStream(code_sources, **endless, **reading, **given.source_options)
     rows = None
     if given.instructions:
         rows = InstructionDataset(
             given.instructions, tokenizer, max_len=given.sequence_length, fim=fim, **given.template_options
         )
-    data = Mixture(code, rows, given.instruction_share, arguments)
+    data = Mixture(main, code, rows, given, arguments)
     if checkpoint:
         data.go_to(read_positions(checkpoint))
         logger.info("Resuming from %s", checkpoint)
@@ -120,7 +93,11 @@ def fine_tune(given: Namespace) -> dict[str, Any]:
     model = peft.get_peft_model(model, config)
 
     middles = resolve(format, tokenizer, rate=1, fragment_rate=1, loss="middle")
-    held_out = _held_out(given, reading | {"fim": middles}) if data.rank == 0 else []
+    held_out = (
+        _held_out(requests or code_sources, given.valid_samples, main_reading | {"fim": middles})
+        if data.rank == 0
+        else []
+    )
     before = _loss(model, held_out)
     collator, saver = PaddingCollator(tokenizer.eod), SaveDataPosition(data)
     StreamTrainer(model, arguments, collator, data, callbacks=[saver]).train(checkpoint and str(checkpoint))
@@ -138,7 +115,7 @@ def fine_tune(given: Namespace) -> dict[str, Any]:
     }
 
 
-def _training_arguments(given: Namespace, dtype: torch.dtype) -> Any:
+def _training_arguments(given: Namespace, dtype: torch.dtype, has_requests: bool) -> Any:
     arguments = transformers.TrainingArguments(
         str(given.out),
         max_steps=given.steps,
@@ -161,6 +138,8 @@ def _training_arguments(given: Namespace, dtype: torch.dtype) -> Any:
         label_names=["labels"],
         report_to=[],
     )
+    if has_requests and arguments.world_size > 1:  # transformers 4 would weigh each rank alike, not each token
+        arguments.average_tokens_across_devices = True
     if arguments.n_gpu > 1:
         raise FIMError(
             f"There are {arguments.n_gpu} GPUs. Start with torchrun, or choose one with CUDA_VISIBLE_DEVICES."
@@ -168,10 +147,10 @@ def _training_arguments(given: Namespace, dtype: torch.dtype) -> Any:
     return arguments
 
 
-def _tokenizer(given: Namespace, checkpoint: Path | None) -> tuple[Tokenizer, str, list[str]]:
+def _tokenizer(given: Namespace, source: str, checkpoint: Path | None) -> tuple[Tokenizer, str, list[str]]:
     """The tokenizer to train with, its format, and the tokens that it was given."""
     original = load_tokenizer(given.tokenizer or given.model)
-    prepared = read_manifest(Path(given.sources[0]))
+    prepared = read_manifest(Path(source).expanduser())
     format = given.format or (prepared["settings"]["format"] if prepared else None)
 
     def completed(tokenizer: Tokenizer, name: str) -> tuple[Tokenizer, str, list[str]]:
@@ -189,10 +168,20 @@ def _tokenizer(given: Namespace, checkpoint: Path | None) -> tuple[Tokenizer, st
     return completed(*choose_format(original, format))
 
 
-def _held_out(given: Namespace, options: dict[str, Any]) -> list[dict[str, torch.Tensor]]:
+def _warn_if_held_out_code_is_trained(requests: str, code_sources: list[str]) -> None:
+    made = [read_manifest(Path(source).expanduser()) for source in (requests, code_sources[0])]
+    keys = ("holdout_after", "valid_fraction", "valid_paths", "seed")
+    if len({repr(each and [each["settings"].get(key) for key in keys]) for each in made}) > 1:
+        logger.warning(
+            "The code was not held out as the requests were. If it is the same repository, the model will be trained "
+            "on its own tasks: prepare the code with the same --holdout-after, --seed and --valid flags."
+        )
+
+
+def _held_out(source: Any, samples: int, options: dict[str, Any]) -> list[dict[str, torch.Tensor]]:
     try:
-        whole = {"rank": 0, "world_size": 1, "max_samples": given.valid_samples}
-        return list(FIMStream(given.sources, split="valid", **whole, **options)) if given.valid_samples else []
+        whole: dict[str, Any] = {"rank": 0, "world_size": 1, "max_samples": samples}
+        return list(FIMStream(source, split="valid", **whole, **options)) if samples else []
     except FIMError as error:
         logger.warning("The loss on middles is not measured. %s", error)
         return []

@@ -7,6 +7,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
+from nemo_fim.corpus.manifest import is_requests
 from nemo_fim.errors import FIMError, stopping_on_user_error
 from nemo_fim.formats.settings import TOKEN_KEYS, parse_settings
 from nemo_fim.hosts.cpu.environment import hide_gpu_stack
@@ -20,6 +21,7 @@ _OUR_KEYS = {
     "loss": str,
     "validation_rate": float,
 }
+_PER_TOKEN = "--calculate-per-token-loss"
 _OTHER_DATASETS = ("sft", "use_varlen_dataset", "sequence_packing_scheduler", "dynamic_context_parallel")
 
 
@@ -34,6 +36,8 @@ def main() -> None:
         raise FIMError(f"This script needs megatron-core 0.21 or later, which does not import ({error}).") from None
     # FIM is always on here. With --fim-data, Megatron-LM would refuse a rate of 0 and mock data.
     sys.argv = [argument for argument in sys.argv if argument != "--fim-data"]
+    if any(is_requests(argument.rpartition("=")[2]) for argument in sys.argv):
+        sys.argv.append(_PER_TOKEN)
     if "--cpu-stand-ins" in sys.argv:
         from nemo_fim.hosts.cpu import megatron_lm
 
@@ -90,6 +94,7 @@ def _build_datasets(sizes: list[int], vp_stage: int | None = None) -> list[Any]:
         resumes_from = job.checkpoint.load if get_train_state().iteration else None
         run = checks.FolderRun(resumes_from, job.checkpoint.save, get_args().fim_allow_changed_resume)
         checks.check_embedding(datasets[0], job.tokenizer.padded_vocab_size, "--padded-vocab-size")
+        checks.warn_of_uneven_tokens(datasets[0], get_args().calculate_per_token_loss, _PER_TOKEN, checks.default_log())
         checks.check_folder_run(datasets[0], sizes[0], run, "--fim-allow-changed-resume")
     return datasets
 

@@ -43,6 +43,8 @@ class FIMPreTrainingDataModule(PreTrainingDataModule):
         model = getattr(self.trainer, "lightning_module", None)
         if rows := getattr(getattr(model, "config", None), "vocab_size", None):  # else the tokenizer gives the size
             checks.check_embedding(self._train_ds, rows, "the model config's vocab_size")
+        per_token = getattr(getattr(model, "config", None), "calculate_per_token_loss", False)
+        checks.warn_of_uneven_tokens(self._train_ds, per_token, "the model config's calculate_per_token_loss", logging)
         if is_first_rank():
             checks.report_start(self._train_ds, samples, logging)
 

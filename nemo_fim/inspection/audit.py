@@ -12,6 +12,7 @@ from nemo_fim.fim.pieces import Excerpt
 from nemo_fim.inspection import rates
 from nemo_fim.inspection.checks import BREACHES, Chance, Checker
 from nemo_fim.inspection.reading import Served, read_sample
+from nemo_fim.inspection.request_checks import RequestChecker
 from nemo_fim.inspection.row_checks import read_rows
 from nemo_fim.inspection.views import source_names, view
 from nemo_fim.progress import progress
@@ -29,6 +30,13 @@ class Audit:
         self._ours, self._audited = ours, audited
         self._members = leaves(ours)
         self._checkers = [Checker(member.source.settings, member.source.vocabulary) for member in self._members]
+        self._requests = [
+            RequestChecker(member.source)
+            if isinstance(member.source, PackedRows) and member.source.holds_requests
+            else None
+            for member in self._members
+        ]
+        self._editors: Counter[str] = Counter()
         self._breaches: dict[str, list[int | None]] = defaultdict(list)
         self._chances: list[tuple[int, Chance]] = []
         self._layouts: list[tuple[bool, float]] = []
@@ -63,7 +71,7 @@ class Audit:
         source, checker = dataset.source, self._checkers[member]
         excerpts, has_extra_token = source.excerpts(own_index), dataset.config.add_extra_token_to_sequence
         if isinstance(source, PackedRows):
-            served, findings = read_rows(item, excerpts, source, has_extra_token)
+            served, findings = read_rows(item, excerpts, source, self._requests[member], has_extra_token)
         else:
             record = source.sample(own_index).examples if self._audited is self._ours else None
             served = read_sample(item, source, record, has_extra_token)
@@ -77,8 +85,11 @@ class Audit:
         )
         for segment in served.segments:
             self._totals["examples"] += segment.is_example
-            if segment.layout:
+            if segment.is_request:
+                self._editors[str(segment.layout)] += 1
+            elif segment.layout:
                 self._layouts.append((segment.layout == "spm", checker.settings.spm_rate))
+            if segment.layout:
                 self._spans[segment.wanted_span, segment.span] += 1
             if (middle := segment.parts.get("middle")) and segment.stop < served.length:
                 self._middles.append(middle.stop - middle.start)
@@ -125,6 +136,7 @@ class Audit:
             "sequence_length": self._members[0].config.sequence_length,
             "rates": measured,
             "layouts": {"psm": len(self._layouts) - spm, "spm": spm},
+            "editors": dict(self._editors.most_common()),
             "spans": dict(spans.most_common()),
             "span_fallbacks": sum(count for (wanted, used), count in self._spans.items() if wanted != used),
             "middle_tokens": _distribution(self._middles),

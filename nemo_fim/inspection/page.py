@@ -36,7 +36,7 @@ def _folded(text: str) -> tuple[str, str, str]:
 def _in_source_order(piece: dict[str, Any]) -> list[dict[str, Any]]:
     if piece["layout"] is None:
         return piece["stretches"]
-    order = ("plain", *SOURCE_ORDER, "end")
+    order = ("plain", "context", *SOURCE_ORDER, "end")
     return sorted(
         (each for each in piece["stretches"] if each["role"] in order), key=lambda each: order.index(each["role"])
     )

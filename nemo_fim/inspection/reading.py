@@ -28,6 +28,8 @@ class ServedPiece:
     layout: str | None = None
     span: str = "character"
     wanted_span: str = "character"
+    is_request: bool = False
+    """Then `layout` is its editor's name, and it has the part `context` too."""
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Compares a served sample of instruction rows with the stored rows."""
+"""Compares a served sample of instruction rows or editor requests with the stored rows."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,11 +8,16 @@ import numpy as np
 from nemo_fim.fim.pieces import Excerpt
 from nemo_fim.inspection.checks import Findings
 from nemo_fim.inspection.reading import Served, ServedPiece, unshifted
+from nemo_fim.inspection.request_checks import RequestChecker
 from nemo_fim.sampling.packed_rows import PackedRows
 
 
 def read_rows(
-    item: dict[str, Any], excerpts: Sequence[Excerpt], rows: PackedRows, extra_token: bool
+    item: dict[str, Any],
+    excerpts: Sequence[Excerpt],
+    rows: PackedRows,
+    requests: RequestChecker | None,
+    extra_token: bool,
 ) -> tuple[Served, Findings]:
     ids, trained = unshifted(item, extra_token)
     segments, breaches, at = [], [], 0
@@ -22,6 +27,8 @@ def read_rows(
         breaches += ["lost_text"] * (not np.array_equal(ids[at : at + excerpt.stop], excerpt.stored[:]))
         breaches += ["untrained_end"] * (not has_loss[answers].all())
         breaches += ["trained_prompt"] * bool(not is_fim and has_loss[~answers].any())
-        segments.append(ServedPiece(at, at + excerpt.stop - 1))
+        piece, leaks = requests.read(excerpt.sequence, ids, at) if requests else (None, [])
+        segments.append(piece or ServedPiece(at, at + excerpt.stop - 1))
+        breaches += leaks
         at += excerpt.stop
     return Served(ids, trained, at, segments), Findings(breaches + ["trained_padding"] * bool(trained[at:].any()))

@@ -10,7 +10,14 @@ from rich.text import Text
 from nemo_fim.inspection.reading import JOINED
 from nemo_fim.terminal_text import visible
 
-_STYLES = {"prefix": "blue", "suffix": "magenta", "middle": "bold green", JOINED: "cyan", "broken": "red"}
+_STYLES = {
+    "context": "yellow",
+    "prefix": "blue",
+    "suffix": "magenta",
+    "middle": "bold green",
+    JOINED: "cyan",
+    "broken": "red",
+}
 _EDGE_LINES = 3
 RATE_TITLES = {"rate": "Pieces transformed", "spm_rate": "Examples in SPM"}
 
@@ -70,7 +77,9 @@ def _summary(report: dict[str, Any]) -> Iterator[Text]:
                 f"{RATE_TITLES[key]}: {rate['measured']:.1%} of {rate['count']:,} "
                 f"(95% interval {low:.1%} to {high:.1%}), configured {rate['configured']:.1%}"
             )
-        counts = ", ".join(f"{count:,} {name}" for name, count in (report["layouts"] | report["spans"]).items())
+        layouts = report["layouts"] if any(report["layouts"].values()) or not report["editors"] else {}
+        kinds = (*layouts.items(), *report["editors"].items(), *report["spans"].items())
+        counts = ", ".join(f"{count:,} {visible(name)}" for name, count in kinds)
         yield Text(
             f"Examples: {report['examples']:,} ({counts}); {report['span_fallbacks']:,} fell back to a simpler span"
         )

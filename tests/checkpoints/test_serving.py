@@ -101,6 +101,25 @@ def test_llama_server_stops_where_training_did_and_gives_the_local_completions(e
         assert completions(tmp_path, "--model", url, "--format", exported["format"]) == local
 
 
+@pytest.mark.parametrize("name", ["qwen-base", "starcoder2", "deepseek-coder-base"])
+def test_the_llama_cpp_editor_gives_the_prompt_that_the_server_builds(exports, tmp_path, name):
+    exported, files = exports(name), {"src/a.py": "    first = 1\n", "b.py": "second = 2\n"}
+    url, server = llama_server(exported, tmp_path, "--batch-size", "1024")
+    long = "".join(f"value_{number} = call({number}, {number})\n" for number in range(64))
+    with server:
+        for above, below, snippets in (
+            ("def f():\n", ")\n", files),
+            ("def f():\n", ")\n", {}),
+            (long * 2, long, files),
+        ):
+            extra = [{"filename": path, "text": text} for path, text in snippets.items()]
+            request = {"input_prefix": above, "prompt": "    cat = (", "input_suffix": below, "input_extra": extra}
+            answer = ask(f"{url}/infill", request | {"n_predict": 1})
+            tokenizer = load_tokenizer(exported["out"])
+            ours = build_prompt(tokenizer, f"{above}    cat = (", below, files=snippets, editor="llama.cpp")
+            assert (ours.text, len(ours.ids)) == (answer["prompt"], answer["tokens_evaluated"])
+
+
 def test_eval_stops_a_model_that_the_server_does_not_stop(exports, tmp_path):
     """As with a GGUF file from elsewhere, in which <file_sep> is not marked. The server drops its text."""
     exported = exports("starcoder2")

@@ -21,6 +21,7 @@ from nemo_fim.sampling.stages import Progress
 from tests.support.code import short_files
 from tests.support.models import load_model, save_model
 from tests.support.preparing import content_rows, json_lines, prepare, write_files
+from tests.support.requests import prepare_requests
 
 TP_2, PP_2 = "model.tensor_model_parallel_size=2", "model.pipeline_model_parallel_size=2"
 WINDOW = {"sliding_window": 16}
@@ -34,7 +35,8 @@ def data(kit, tmp_path_factory):
         {"code.jsonl": content_rows(short_files()[:12]), "rows.jsonl": json_lines(rows)},
     )
     flags = {"code": ["--format=starcoder2"], "rows": ["--template={instruction}", "--format=starcoder"]}
-    return {
+    requests = prepare_requests(root / "requests", kit, "--max-tokens=64")
+    return {"requests": requests} | {
         kind: prepare(root / kind, root / f"{kind}.jsonl", "--valid-fraction=0.2", *own, tokenizer=kit.path).out
         for kind, own in flags.items()
     }
@@ -108,6 +110,7 @@ def test_autobridge_loads_and_saves_starcoder(kit, tmp_path, kind, changes, rank
     [
         ("starcoder2", WINDOW, "code", (TP_2, "model.sequence_parallel=true")),
         ("qwen2", {}, "rows", ()),
+        ("bigcode", {}, "requests", ()),  # the middles of its four micro-batches differ in length
         ("deepseek", {}, "code", ()),
     ],
 )
@@ -116,7 +119,7 @@ def test_the_first_loss_is_that_of_transformers(kit, data, tmp_path, kind, chang
     overrides = (*EXACT, "train.train_iters=2", "model.apply_rope_fusion=false", *layout)
     job = train_command(tmp_path / "job", model, data[source], tmp_path / "run", *overrides, ranks=2 if layout else 1)
     assert job.succeeded().rows("loss")[0] == loss_in_transformers(model, job, 0)
-    assert (0 in job.samples("loss_mask")[0][:2]) == (source == "rows")  # a prompt has no loss
+    assert (0 in job.samples("loss_mask")[0][:2]) == (source != "code")  # a prompt has no loss
     assert load_model(tmp_path / "run" / "model-2").config.model_type == load_model(model).config.model_type
 
 

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.support.corpora import build
+from tests.support.requests import prepare_requests
 from tests.support.training import ROOT, environment, free_port
 
 STARCODER = """
@@ -89,6 +90,14 @@ def test_one_kv_group_resumes_at_tp_2_and_pp_2_with_the_losses_of_one_rank(kit, 
     assert done.returncode == 0, done.stdout[-4000:]
     assert by_rank == [read[8:]] * 4
     assert parallel == pytest.approx({step: single[step] for step in range(3, 7)}, abs=1e-5)
+
+
+def test_requests_train_with_every_token_weighing_the_same(kit, tmp_path):
+    data = f"--data-path={prepare_requests(tmp_path / 'requests', kit, '--max-tokens=96') / 'train'}"
+    done, losses, _ = pretrain(tmp_path / "job", kit, 1, data)
+    assert (done.returncode, len(losses)) == (0, 6), done.stdout[-4000:]
+    _, in_one_batch, _ = pretrain(tmp_path / "whole", kit, 1, data, "--micro-batch-size=4")
+    assert losses == pytest.approx(in_one_batch, abs=2e-5)
 
 
 def test_a_named_format_trains_on_mock_data(kit, tmp_path):

@@ -42,9 +42,10 @@ def prepare(
     tokenizer, added = with_format(tokenizer, options.format, options.headers)
     workspace, share = Workspace(out), execution.share
     history = History.of(sources, options.holdout_after) if options.holdout_after else None
-    options = replace(options, holdout_after=history and history.base)
+    options = replace(options, holdout_after=history.base if history else None)
     requests = RequestEncoder(tokenizer, options) if options.editors else None
     with workspace.locked(shared=share is not None), Runner(execution) as runner:
+        replaces_tasks = _replaces_tasks(workspace.out, writes_tasks=bool(history or requests))
         sources = [tree_before(history, workspace.folder)] if history else sources
         lister = Lister(sources, valid_sources, options.sources, workspace.folder)
         try:
@@ -74,11 +75,17 @@ def prepare(
             return {"shards": len(tasks)}
         task_count = None if task_parts is None else join_tasks(task_parts, merge.folder / STAGED / TASKS_FILE)
         manifest = write_description(passes, added, task_count)
-        # A tasks file stays if it is the user's own.
-        has_our_tasks = "tasks" in manifest or "tasks" in (read_manifest(workspace.out) or {})
-        workspace.publish(merge.folder / STAGED, (*OUTPUT_NAMES, *[TASKS_FILE] * has_our_tasks))
+        workspace.publish(merge.folder / STAGED, (*OUTPUT_NAMES, *[TASKS_FILE] * replaces_tasks))
         workspace.remove()
         return manifest
+
+
+def _replaces_tasks(out: Path, writes_tasks: bool) -> bool:
+    """Tasks of an earlier run go with it. A file of that name that the user put there stays."""
+    are_ours = "tasks" in (read_manifest(out) or {})
+    if writes_tasks and not are_ours and (out / TASKS_FILE).exists():
+        raise FIMError(f"{out / TASKS_FILE} would be replaced, and `nemo-fim prepare` did not make it. Move it away.")
+    return writes_tasks or are_ours
 
 
 def _encoder(tokenizer: Tokenizer, options: PrepareOptions, listing: Listing) -> FileEncoder:

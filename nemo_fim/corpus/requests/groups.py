@@ -129,7 +129,7 @@ def _stored_texts(texts: Path) -> Iterator[StoredText]:
             lengths = IndexedCorpus(texts / split).lengths
             with catalog.open("rb") as lines:
                 for number, entry in enumerate(map(json.loads, lines)):
-                    place = {"split": split, "number": number, "size": int(lengths[number]) - 1}
+                    place: dict[str, Any] = {"split": split, "number": number, "size": int(lengths[number]) - 1}
                     yield StoredText(repository=entry["repository"], **entry["files"][0], **place)
 
 

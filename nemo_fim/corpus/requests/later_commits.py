@@ -31,7 +31,7 @@ class Change(NamedTuple):
     after: Source
     added_lines: set[int]
     reworded_lines: set[int]
-    """Added lines with only the words of the lines that they replace, as after sorting imports."""
+    """Added lines with only the words of lines that were taken out, as after sorting imports."""
 
     removed_words: str
 
@@ -94,7 +94,7 @@ def _change(before: Source | None, after: Source | None) -> Change:
     old, new = ([line.strip() for line in each.text.split("\n")] if each else [] for each in (before, after))
     if after is None or max(len(old), len(new)) > _MOST_LINES:
         return Change(Source(None, ""), set(), set(), words_of("\n".join(old)))
-    added, reworded, removed = set[int](), set[int](), list[str]()
+    added, reworded, removed, gone = set[int](), set[int](), list[str](), set[str]()
     numbers: dict[str, int] = {}
     numbered = ([numbers.setdefault(line, len(numbers)) for line in lines] for lines in (old, new))
     old_at = new_at = 0
@@ -104,8 +104,14 @@ def _change(before: Source | None, after: Source | None) -> Change:
         added.update(inserted)
         reworded.update(at for at in inserted if known.issuperset(words_of(new[at]).split()))
         removed.append(replaced)
+        gone.update(map(_sorted_words, old[old_at : same.a]))
         old_at, new_at = same.a + same.size, same.b + same.size
+    reworded.update(at for at in added if _sorted_words(new[at]) in gone)
     return Change(after, added, reworded, "|".join(removed))
+
+
+def _sorted_words(line: str) -> str:
+    return " ".join(sorted(words_of(line).split()))
 
 
 def _new_lines(change: Change, removed: str) -> list[int]:

@@ -4,7 +4,7 @@ import re
 
 _WORD = re.compile(r"\w+")
 _WORDS_AROUND = 8
-_CHARACTERS_AROUND = 2000
+_CHARACTERS_AROUND = 600
 _SHORTEST_PASSAGE = 12
 _SHINGLE_WORDS = 4
 _NEAR_COPY_SHARE = 0.5
@@ -21,10 +21,18 @@ def passage_around(prefix: str, middle: str, suffix: str) -> str | None:
     None if it is too short to tell.
     """
     before, after = prefix[-_CHARACTERS_AROUND:], suffix[:_CHARACTERS_AROUND]
-    starts = [word.start() for word in _WORD.finditer(before)][-_WORDS_AROUND:]
-    ends = [word.end() for word in _WORD.finditer(after)][:_WORDS_AROUND]
+    starts, ends = [word.start() for word in _WORD.finditer(before)], [word.end() for word in _WORD.finditer(after)]
+    # Near a file's start or end, the other side makes up for the words that are missing.
+    from_before, from_after = (2 * _WORDS_AROUND - min(len(other), _WORDS_AROUND) for other in (ends, starts))
+    starts, ends = starts[-from_before:], ends[:from_after]
     passage = words_of(before[starts[0] if starts else 0 :] + middle + after[: ends[-1] if ends else 0])
     return passage if passage.count(" ") > _SHORTEST_PASSAGE else None
+
+
+def has_words_around(prefix: str, suffix: str) -> bool:
+    """Whether both hold all the words that a passage takes from them."""
+    sides = prefix[-_CHARACTERS_AROUND:], suffix[:_CHARACTERS_AROUND]
+    return all(len(_WORD.findall(side)) > _WORDS_AROUND for side in sides)
 
 
 def shingles_of(words: str) -> set[int]:

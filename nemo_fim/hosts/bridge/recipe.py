@@ -7,6 +7,7 @@ from typing import Any
 from megatron.bridge.data.base import DataloaderConfig
 from megatron.bridge.training.tokenizers.config import TokenizerConfig
 
+from nemo_fim.corpus.manifest import is_requests
 from nemo_fim.errors import FIMError
 from nemo_fim.hosts.bridge.provider import FIMDatasetProvider
 from nemo_fim.hosts.prepared import read_prepared
@@ -39,6 +40,8 @@ def use_fim(config: Any, data: str | os.PathLike[str], fim: dict[str, Any] | str
         options={"blend_per_split": prepared.blend_per_split, **masks},
         **kept,
     )
+    if is_requests(prepared.train):  # a short middle must not weigh as much as a long one
+        config.model.calculate_per_token_loss, config.ddp.average_in_collective = True, False
 
 
 def _check_vocabulary(prepared_with: str, model: str) -> None:

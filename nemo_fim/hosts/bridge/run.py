@@ -53,6 +53,8 @@ class Run:
             raise FIMError(f"dataset.split is {config.split!r}, which leaves nothing to train on. Try 990,10,0.")
         train, stage = before.build_next(builder, done, steps, batch_size, size)
         checks.check_embedding(train, self.job.model.vocab_size, "model.vocab_size")
+        per_token = getattr(self.job.model, "calculate_per_token_loss", False)
+        checks.warn_of_uneven_tokens(train, per_token, "model.calculate_per_token_loss=true", log)
 
         own = {key: getattr(self.job.dataset, key) for key in ("dataloader_type", "inter_document_masking")}
         own |= {"seed": config.random_seed, "global_batch_size": batch_size}

@@ -7,6 +7,7 @@ from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict, read_write
 
+from nemo_fim.corpus.manifest import is_requests
 from nemo_fim.errors import FIMError, nearest
 from nemo_fim.formats.resolver import complete_block
 from nemo_fim.formats.settings import TOKEN_KEYS, Settings, parse_settings
@@ -44,7 +45,7 @@ def complete(config: DictConfig, corpus_tokens: int | None = None) -> None:
         if isinstance(config.get("data"), str | int | ListConfig):
             _use_prepared(config)
         data.allow_changed_resume = data.get("allow_changed_resume", False)
-        data.loss_average = data.get("loss_average") or "micro_batch"
+        data.loss_average = data.get("loss_average") or ("global_batch" if _has_requests(data) else "micro_batch")
         block = data.fim = _without_missing(data.get("fim") or {})  # NeMo refuses any "???", used or not
         config.epochs = config.get("epochs")
         check_data_keys(data)
@@ -93,6 +94,12 @@ def checkpoint_folder(config: DictConfig) -> Path:
     return Path(
         given or _run_folder(config) / str(OmegaConf.select(config, "exp_manager.version") or "") / "checkpoints"
     )
+
+
+def _has_requests(data: DictConfig) -> bool:
+    blend = data.get("data_prefix")
+    members = split_blend((blend.get("train") if isinstance(blend, DictConfig) else blend) or [])
+    return any(is_requests(prefix.strip()) for _weight, prefix in members)
 
 
 def _without_missing(node: Any) -> Any:

@@ -68,7 +68,7 @@ def cautions(model: DictConfig, steps: int, has_rows: bool) -> Iterator[str]:
     has_untrained_tokens = has_rows or any(each.loss == "middle" for each in settings.with_members())
     if has_untrained_tokens and data.get("loss_average") != "global_batch":
         yield (
-            "With loss: middle or instructions, samples differ in trained tokens, and NeMo averages per micro-batch: "
+            "With loss: middle or rows, samples differ in trained tokens, and NeMo averages per micro-batch: "
             "one with ten trained tokens weighs as much as a full one. "
             "Set ++model.data.loss_average=global_batch to weigh every token alike."
         )

@@ -1,0 +1,145 @@
+"""A folder of requests in the dataset, the stream, `inspect`, NeMo's trainer and `lora`."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from nemo_fim import FIMError, NumpyFIMStream
+from nemo_fim.corpus.requests import retrieval
+from nemo_fim.hosts import lora
+from nemo_fim.hosts.nemo.composing import compose_job
+from tests.support.corpora import build
+from tests.support.forking import train_forked
+from tests.support.models import refused, report, save_model
+from tests.support.preparing import Prepared, call, prepare, write_files
+from tests.support.requests import module_files, prepare_requests, rows_of
+from tests.support.training import NO_SAVING, SMALL
+
+
+@pytest.fixture(scope="module")
+def short(kit, tmp_path_factory):
+    return prepare_requests(tmp_path_factory.mktemp("short") / "requests", kit, "--max-tokens=96")
+
+
+@pytest.fixture(scope="module")
+def code(kit, short):
+    flags = ("--format=starcoder2", "--valid-fraction=0.2")
+    return prepare(short.with_name("code"), short.with_name("requests-project"), *flags, tokenizer=kit.path).out
+
+
+def answers(folder):
+    return sorted(f"{row.middle}<|endoftext|>" for row in rows_of(Prepared(folder, {})))
+
+
+def trained_runs(kit, ids, mask):
+    edges = np.flatnonzero(np.diff([0, *np.asarray(mask, dtype=int), 0])).reshape(-1, 2)
+    return [kit.text(ids[start:stop].tolist()) for start, stop in edges]
+
+
+def test_the_dataset_trains_each_middle_and_its_end_once_an_epoch_whatever_the_block_says(kit, short):
+    block = {"format": "starcoder2", "rate": 1, "loss": "all"}
+    dataset = build(str(short / "train"), kit.tokenizer, block, (None, 0, 0), sequence_length=200, split="1,0,0")[0]
+    items = [dataset[index] for index in range(len(dataset))]
+    assert sorted(run for item in items for run in trained_runs(kit, item["labels"], item["loss_mask"])) == answers(
+        short
+    )
+    with pytest.raises(FIMError, match=r"Raise the sequence length to 9.*--max-tokens 65"):
+        build(str(short / "train"), kit.tokenizer, block, (9, 0, 0), sequence_length=64)
+
+
+def test_the_stream_shares_requests_among_ranks_and_resumes(kit, short):
+    def stream(rank):
+        return NumpyFIMStream(short, sequence_length=200, rank=rank, world_size=2, buffer_bytes=9000)
+
+    items = [*stream(0), *stream(1)]
+    runs = [run for item in items for run in trained_runs(kit, item["labels"], item["labels"] >= 0)]
+    assert sorted(runs) == answers(short)
+    samples = iter(first := stream(0))
+    for _ in range(17):
+        next(samples)
+    (resumed := stream(0)).load_state_dict(json.loads(json.dumps(first.state_dict())))
+    assert [item["labels"].tolist() for item in resumed] == [item["labels"].tolist() for item in samples]
+    with pytest.raises(FIMError, match="prepare them with --max-tokens 64"):
+        NumpyFIMStream(short, sequence_length=64)
+
+
+def audit(folder):
+    status, output, _ = call("inspect", folder, "model.encoder_seq_length=2048", "--samples=150", "--json")
+    return status, json.loads(output)
+
+
+def test_inspect_shows_snippets_apart(kit, tmp_path):
+    folder = prepare_requests(tmp_path / "requests", kit)
+    status, audited = audit(folder)
+    assert (status, audited["breaches"], set(audited["editors"])) == (0, {}, {"continue", "llama.cpp"})
+    output = call("inspect", folder, "model.encoder_seq_length=2048", "--index=0")[1]
+    labels = [label for line in output.splitlines() if "|" in line and (label := line.partition("|")[0].strip())]
+    assert {"context, no loss", "prefix, no loss", "suffix, no loss", "middle", "end"} <= set(labels)
+
+
+def test_inspect_finds_planted_leaks(kit, tmp_path, monkeypatch):
+    def leaking(self, target, start, stop, lines):
+        yield retrieval.File(target.path, target.text[max(start - 200, 0) : stop + 200])
+        yield from (retrieval.File(path, "x = 1\n") for path in module_files())
+
+    monkeypatch.setattr(retrieval.Retriever, "snippets", leaking)
+    status, audited = audit(prepare_requests(tmp_path / "requests", kit))
+    assert (status, set(audited["breaches"])) == (1, {"leaked_middle", "snippet_from_target", "held_out_snippet"})
+
+
+def test_requests_choose_the_average_over_tokens_unless_the_user_has_chosen(short, code):
+    def average(*overrides):
+        return compose_job("starcoder_tiny", overrides).model.data.loss_average
+
+    assert average(f"+data=[9,{code},1,{short}]") == "global_batch"
+    assert average(f"+data={code}") == average(f"+data={short}", "model.data.loss_average=micro_batch") == "micro_batch"
+
+
+@pytest.mark.slow
+def test_nemo_trains_on_requests_blended_with_code(kit, short, code, tmp_path):
+    def train(size):
+        job = ("+platform=cpu", *SMALL, NO_SAVING, f"+data=[3,{short},1,{code}]", f"model.micro_batch_size={size}")
+        return train_forked(tmp_path / str(size), "--config-name=starcoder_tiny", *job).succeeded()
+
+    singly, together = train(1), train(4)
+    assert singly.losses() == pytest.approx(together.losses(), abs=1e-4)
+    masks = [mask for batch in singly.batches().values() for _tokens, _labels, mask in batch]
+    assert sum(mask[0] == 0 for mask in masks) == 18
+
+
+@pytest.mark.slow
+def test_lora_trains_on_requests_with_code_and_resumes(kit, short, code, tmp_path, monkeypatch, caplog):
+    model, seen, step = save_model(tmp_path / "base", "bigcode", kit.path), [], lora.StreamTrainer.training_step
+    config = json.loads((model / "config.json").read_text()) | dict.fromkeys(
+        ("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0
+    )
+    (model / "config.json").write_text(json.dumps(config))
+
+    def recording(trainer, model, inputs, *rest):
+        seen.extend(inputs["labels"].tolist())
+        return step(trainer, model, inputs, *rest)
+
+    monkeypatch.setattr(lora.StreamTrainer, "training_step", recording)
+    job = ("lora", short, code, "--model", model, "--code-share=0.25", "--steps=4", "--save-every=2")
+
+    def train(name, *flags):
+        seen.clear()
+        trained = report(*job, "--learning-rate=0.01", "--out", tmp_path / name, *flags)
+        assert trained["middle_loss_after"] < trained["middle_loss_before"]
+        return list(seen), load_file(tmp_path / name / "adapter_model.safetensors")
+
+    labels, weights = train("singly", "--accumulate=4")
+    assert [sample[1] >= 0 for sample in labels] == [False, False, False, True] * 4
+    torch.testing.assert_close(train("together", "--accumulate=1", "--batch-size=4")[1], weights, atol=2e-3, rtol=0)
+    shutil.copytree(tmp_path / "singly" / "checkpoint-2", tmp_path / "resumed" / "checkpoint-2")
+    assert train("resumed", "--accumulate=4")[0] == labels[8:]
+    assert "not held out as the requests were" not in caplog.text
+
+    raw = write_files(tmp_path / "raw", module_files())
+    report("lora", short, raw, "--model", model, "--steps=1", "--accumulate=1", "--out", tmp_path / "raw-run")
+    assert "not held out as the requests were" in caplog.text
+    assert "--max-tokens 32" in refused(*job, "--sequence-length=32", "--out", tmp_path / "short")
