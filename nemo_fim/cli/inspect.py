@@ -11,10 +11,11 @@ from typing import Any
 from nemo_fim.checkpoints.folders import imported_format
 from nemo_fim.cli.arguments import within
 from nemo_fim.cli.train import path_override
-from nemo_fim.corpus.manifest import DATA_FILE, SPLITS
+from nemo_fim.corpus.manifest import DATA_FILE, SPLITS, read_manifest, request_length
 from nemo_fim.errors import FIMError, WrongTokenizer, require
 
 _SHOWN = 24
+_LENGTH = "model.encoder_seq_length"
 _RECIPE = "starcoder_tiny"
 _NEMO_GPT = "collections/nlp/models/language_modeling/megatron_gpt_model.py"
 
@@ -65,6 +66,10 @@ def describe(report: dict[str, Any]) -> str:
 
 def _audit(given: argparse.Namespace) -> dict[str, Any]:
     is_plain = _is_prepared(given.target) and (given.config_name, given.dataset) == (_RECIPE, "nemo-fim")
+    if is_plain and not any(_LENGTH in override for override in given.overrides):
+        folder = Path(given.target) if Path(given.target).is_dir() else Path(given.target).parent
+        if length := request_length(read_manifest(folder)):  # the recipe's own length is too short for them
+            given.overrides = [f"{_LENGTH}={length}", *given.overrides]
     with tempfile.TemporaryDirectory() as scratch:
         return _audit_plain_job(given, scratch) if is_plain and not _has_nemo() else _audit_nemo_job(given, scratch)
 

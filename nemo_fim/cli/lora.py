@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("training").add_argument
     add("--steps", default=500, help="default: %(default)s", **count)
-    add("--sequence-length", type=within(int, 16), metavar="N", help="default: 1024, or the longest request")
+    add("--sequence-length", type=within(int, 16), metavar="N", help="default: 1024, or the requests' --max-tokens")
     add("--batch-size", default=1, help="on each GPU; default: %(default)s", **count)
     add("--accumulate", default=16, help="batches in a step; default: %(default)s", **count)
     add("--learning-rate", default=2e-4, help="default: %(default)s", **share)

@@ -113,7 +113,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(given: argparse.Namespace) -> dict[str, Any]:
     # The work is spread over processes, so the tokenizers' own threads would only compete with it.
     os.environ.setdefault("RAYON_NUM_THREADS", "1")
-    from nemo_fim.corpus.manifest import DATA_FILE, holds_rows
+    from nemo_fim.corpus.manifest import DATA_FILE, holds_rows, request_length
     from nemo_fim.corpus.preparing.executors import Execution
     from nemo_fim.corpus.preparing.run import prepare
     from nemo_fim.formats.resolver import choose_format
@@ -147,9 +147,10 @@ def run(given: argparse.Namespace) -> dict[str, Any]:
         )
     if manifest.get("tasks") == 0:
         logger.warning("The held-out code gave no tasks: nothing in it is new. Hold out more.")
-    command = train_line("--config-name", "starcoder_tiny", path_override("+data", given.out / DATA_FILE))
+    length = [f"model.encoder_seq_length={request_length(manifest)}"] if editors else []
+    command = train_line("--config-name", "starcoder_tiny", path_override("+data", given.out / DATA_FILE), *length)
     if imported:
-        command = finetune_line(Path(given.tokenizer), given.out)
+        command = finetune_line(Path(given.tokenizer), given.out, *length)
     return {key: manifest[key] for key in _REPORTED} | {
         "kind": "requests" if editors else "instructions" if holds_rows(manifest) else "code",
         "editors": [editor.name for editor in editors],
@@ -168,7 +169,7 @@ def describe(report: dict[str, Any]) -> str:
     if "shards" in report:
         return f"Did this share of {report['shards']} shards. When all are done, run the command with --merge alone."
     out, is_code = Path(report["out"]), report["kind"] == "code"
-    kind = report["kind"] + (f" for {visible(' and '.join(report['editors']))}" if report["editors"] else "")
+    kind = report["kind"] + (f" for {visible(', '.join(report['editors']))}" if report["editors"] else "")
     lines = [f"Prepared {kind} in {out}, in the {report['format']} format, split by {report['split_by']}:"]
     for name, split in report["splits"].items():
         counts = (
@@ -183,7 +184,8 @@ def describe(report: dict[str, Any]) -> str:
         by_language = [(name, counts["tokens"]) for name, counts in report["languages"].items()]
         lines += _table("Tokens by language", by_language, report["tokens"])
     largest = [(file["name"], file["tokens"]) for file in report["largest_files"][:_LINES_SHOWN]]
-    lines += _table("Largest files" if is_code else "Longest rows", largest, report["tokens"])
+    if not report["editors"]:
+        lines += _table("Largest files" if is_code else "Longest rows", largest, report["tokens"])
     if report["skipped"]:
         counts = ", ".join(f"{count:,} {reason}" for reason, count in report["skipped"].items())
         lines.append(f"Skipped {counts}. They are listed in {out / SKIPPED_FILE}.")

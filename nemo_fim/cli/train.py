@@ -28,8 +28,9 @@ def path_override(key: str, path: Path) -> str:
     return f"{key}={text}"
 
 
-def finetune_line(imported: Path, data: Path) -> str:
-    return train_line(f"--config-path={imported}", f"--config-name={RECIPE}", path_override("+data", data))
+def finetune_line(imported: Path, data: Path, *overrides: str) -> str:
+    recipe = (f"--config-path={imported}", f"--config-name={RECIPE}")
+    return train_line(*recipe, path_override("+data", data), *overrides)
 
 
 def train_line(*arguments: str) -> str:

@@ -15,6 +15,8 @@ MAKER = "nemo-fim prepare"
 FORMAT_VERSION = 2
 """The latest that can be read. Only conversations of several turns and editor requests need 2."""
 SPLITS = ("train", "valid")
+LONGEST_REQUEST = 2048
+"""In tokens, unless --max-tokens says otherwise."""
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
@@ -46,6 +48,11 @@ def holds_rows(manifest: dict[str, Any]) -> bool:
 
 def holds_requests(manifest: dict[str, Any]) -> bool:
     return "editors" in manifest["settings"]
+
+
+def request_length(manifest: dict[str, Any] | None) -> int | None:
+    """The length of a sample that any request of the folder fits. None for other data."""
+    return manifest["settings"]["max_tokens"] or LONGEST_REQUEST if manifest and holds_requests(manifest) else None
 
 
 def is_requests(prefix: str | os.PathLike[str] | None) -> bool:

@@ -15,6 +15,7 @@ from nemo_fim.datasets.corpora import is_first_rank
 from nemo_fim.errors import FIMError
 from nemo_fim.files.atomic import written_whole
 from nemo_fim.hosts.example import Log, report_example
+from nemo_fim.hosts.leaking_blends import warn_if_held_out_differently
 from nemo_fim.inspection.checks import Checker
 from nemo_fim.sampling.packed_rows import PackedRows
 from nemo_fim.sampling.source import SampleSource
@@ -64,6 +65,9 @@ def report_start(train: Any, samples: int, log: Log) -> None:
         else:
             log.warning("nemo-fim: the data is all instruction rows. Blend in code, or the model may forget infilling.")
         return
+    for rows in _requests_of(train):
+        folders = [Path(source.corpus.path).parent for source in (rows, *code) if source.corpus.path]
+        warn_if_held_out_differently(folders[0], folders[1:], log)
     for source in code:
         settings = json.dumps(source.settings.describe(), ensure_ascii=False)
         log.info(f"nemo-fim: settings for {source.corpus.name}: {settings}")

@@ -17,6 +17,7 @@ from nemo_fim.files.atomic import written_whole
 from nemo_fim.formats.presets import FORMATS, required_tokens
 from nemo_fim.formats.resolver import choose_format, default_format, resolve, with_format
 from nemo_fim.formats.vocabulary import bind
+from nemo_fim.hosts.leaking_blends import warn_if_held_out_differently
 from nemo_fim.hosts.lora_data import Mixture, default_length, divide_sources
 from nemo_fim.hosts.lora_resuming import latest_checkpoint, read_positions, trained_rows
 from nemo_fim.tokenizer.adapter import Tokenizer
@@ -58,7 +59,7 @@ def fine_tune(given: Namespace) -> dict[str, Any]:
     main_reading = reading if requests and code_sources else reading | given.source_options
     main, code = FIMStream(requests or code_sources, **endless, **main_reading), None
     if requests and code_sources:
-        _warn_if_held_out_code_is_trained(requests, code_sources)
+        warn_if_held_out_differently(Path(requests), map(Path, code_sources), logger)
         code = FIMStream(code_sources, **endless, **reading, **given.source_options)
     rows = None
     if given.instructions:
@@ -166,16 +167,6 @@ def _tokenizer(given: Namespace, source: str, checkpoint: Path | None) -> tuple[
         if unchanged[0].fingerprint.startswith(tuple(stored)):
             return unchanged
     return completed(*choose_format(original, format))
-
-
-def _warn_if_held_out_code_is_trained(requests: str, code_sources: list[str]) -> None:
-    made = [read_manifest(Path(source).expanduser()) for source in (requests, code_sources[0])]
-    keys = ("holdout_after", "valid_fraction", "valid_paths", "seed")
-    if len({repr(each and [each["settings"].get(key) for key in keys]) for each in made}) > 1:
-        logger.warning(
-            "The code was not held out as the requests were. If it is the same repository, the model will be trained "
-            "on its own tasks: prepare the code with the same --holdout-after, --seed and --valid flags."
-        )
 
 
 def _held_out(source: Any, samples: int, options: dict[str, Any]) -> list[dict[str, torch.Tensor]]:

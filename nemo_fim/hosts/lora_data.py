@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from nemo_fim import FIMError, FIMStream, InstructionDataset
-from nemo_fim.corpus.indexed import IndexedCorpus
-from nemo_fim.corpus.manifest import SPLITS, is_requests
+from nemo_fim.corpus.manifest import is_requests, read_manifest, request_length
 from nemo_fim.formats.vocabulary import Vocabulary
 from nemo_fim.hosts.example import report_example
 
@@ -28,10 +27,7 @@ def divide_sources(sources: list[str]) -> tuple[str | None, list[str]]:
 
 
 def default_length(requests: str | None) -> int:
-    if requests is None:
-        return _SEQUENCE_LENGTH
-    prefixes = [Path(requests).expanduser() / split for split in SPLITS]
-    return max(int(IndexedCorpus(each).lengths.max()) for each in prefixes if each.with_suffix(".idx").exists())
+    return request_length(read_manifest(Path(requests).expanduser()) if requests else None) or _SEQUENCE_LENGTH
 
 
 class Mixture(torch.utils.data.IterableDataset):

@@ -99,6 +99,7 @@ def test_llama_server_stops_where_training_did_and_gives_the_local_completions(e
             assert (answer["content"].strip(), answer["stop_type"]) == (middle, "eos")
         assert completions(tmp_path, "--model", url, "--tokenizer", exported["out"]) == local
         assert completions(tmp_path, "--model", url, "--format", exported["format"]) == local
+        assert completions(tmp_path, "--model", url, "--tokenizer", exported["out"], "--editor=llama.cpp") == local
 
 
 @pytest.mark.parametrize("name", ["qwen-base", "starcoder2", "deepseek-coder-base"])

@@ -5,6 +5,7 @@ from playwright.sync_api import sync_playwright
 
 from tests.inspection.conftest import HOSTILE
 from tests.support.preparing import call
+from tests.support.requests import prepare_requests
 
 pytestmark = pytest.mark.browser
 
@@ -72,3 +73,12 @@ def test_source_text_and_names_stay_text(open_page, hostile_folder):
     assert HOSTILE.split("\x1b")[0] in page.inner_text("article:visible")
     assert "<b>\\x1b[31m" in page.inner_text("article:visible")
     assert (page.locator("img").count(), page.locator("script").count()) == (0, 1)
+
+
+def test_a_requests_snippets_are_shown_apart_from_its_code(open_page, kit, tmp_path):
+    page = open_page(prepare_requests(tmp_path / "requests", kit))
+    assert "Requests by editor" in page.inner_text("#plots")
+    assert "Rates" not in page.inner_text("#plots")
+    written = page.locator("pre.training .context").all_text_contents()
+    assert any(text.startswith("# Path: package") for text in written)
+    assert not any("# Path: package" in text for text in page.locator("pre.training .prefix").all_text_contents())

@@ -5,6 +5,7 @@ from itertools import islice
 from random import Random
 
 import pytest
+from distributed import LocalCluster
 
 from nemo_fim import build_prompt, load_tokenizer
 from nemo_fim.corpus.requests import groups, retrieval
@@ -48,6 +49,7 @@ def test_every_file_gets_its_share_of_requests_of_every_kind(mixed):
     assert list(editors.values()) == pytest.approx([300] * 3, abs=50)
     assert 0.12 < sum(not row.about["snippets"] for row in rows if row.about["editor"] == "llama.cpp") / 300 < 0.3
     assert max(len(row.ids) for row in rows) <= 2048
+    assert "model.encoder_seq_length=2048" in mixed.report["train_command"]
 
 
 def test_a_row_starts_with_the_prompt_that_build_prompt_gives(mixed, kit):
@@ -121,11 +123,14 @@ def test_snippets_stay_within_their_repository(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_bytes_are_the_same_on_processes_and_on_the_shares_of_an_array(project, tmp_path, monkeypatch):
+def test_the_bytes_are_the_same_on_processes_on_dask_and_on_the_shares_of_an_array(project, tmp_path, monkeypatch):
     monkeypatch.setattr(groups, "_GROUP_REQUESTS", 20)
     flags = (project, *EVERY_EDITOR, "--requests=120", "--valid-fraction=0.3")
     expected = snapshot(prepare(tmp_path / "one", *flags).out)
     assert snapshot(prepare(tmp_path / "processes", *flags, "--workers=2").out) == expected
+    with LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as cluster:
+        on_dask = prepare(tmp_path / "dask", *flags, f"--scheduler={cluster.scheduler_address}")
+    assert snapshot(on_dask.out) == expected
     for step in (["--shard=0/2"], ["--shard=1/2"], ["--shard=1/2", "--merge"], ["--merge"]):
         prepare(tmp_path / "shares", *flags, *step)
     assert snapshot(tmp_path / "shares") == expected

@@ -1,6 +1,7 @@
 """A folder of requests in the dataset, the stream, `inspect`, NeMo's trainer and `lora`."""
 
 import json
+import logging
 import shutil
 
 import numpy as np
@@ -8,9 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from nemo_fim import FIMError, NumpyFIMStream
+from nemo_fim import FIMError, GPTFIMDatasetConfig, NumpyFIMStream
 from nemo_fim.corpus.requests import retrieval
-from nemo_fim.hosts import lora
+from nemo_fim.datasets.building import build_splits
+from nemo_fim.hosts import checks, lora
 from nemo_fim.hosts.nemo.composing import compose_job
 from tests.support.corpora import build
 from tests.support.forking import train_forked
@@ -68,7 +70,7 @@ def test_the_stream_shares_requests_among_ranks_and_resumes(kit, short):
 
 
 def audit(folder):
-    status, output, _ = call("inspect", folder, "model.encoder_seq_length=2048", "--samples=150", "--json")
+    status, output, _ = call("inspect", folder, "--samples=150", "--json")
     return status, json.loads(output)
 
 
@@ -76,7 +78,7 @@ def test_inspect_shows_snippets_apart(kit, tmp_path):
     folder = prepare_requests(tmp_path / "requests", kit)
     status, audited = audit(folder)
     assert (status, audited["breaches"], set(audited["editors"])) == (0, {}, {"continue", "llama.cpp"})
-    output = call("inspect", folder, "model.encoder_seq_length=2048", "--index=0")[1]
+    output = call("inspect", folder, "--index=0")[1]
     labels = [label for line in output.splitlines() if "|" in line and (label := line.partition("|")[0].strip())]
     assert {"context, no loss", "prefix, no loss", "suffix, no loss", "middle", "end"} <= set(labels)
 
@@ -89,6 +91,16 @@ def test_inspect_finds_planted_leaks(kit, tmp_path, monkeypatch):
     monkeypatch.setattr(retrieval.Retriever, "snippets", leaking)
     status, audited = audit(prepare_requests(tmp_path / "requests", kit))
     assert (status, set(audited["breaches"])) == (1, {"leaked_middle", "snippet_from_target", "held_out_snippet"})
+
+
+def test_a_blend_with_code_that_was_split_another_way_is_warned_of(kit, short, code, tmp_path, caplog):
+    flags = ("--format=starcoder2", "--valid-fraction=0.2", "--seed=1")
+    other = prepare(tmp_path / "other", short.with_name("requests-project"), *flags, tokenizer=kit.path).out
+    blend = ([str(folder / "train") for folder in (short, code, other)], [1, 1, 1])
+    options = {"tokenizer": kit.tokenizer, "sequence_length": 96, "random_seed": 1, "split": "1,0,0"}
+    config = GPTFIMDatasetConfig("starcoder2", blend=blend, path_to_cache=str(tmp_path), **options)
+    checks.report_start(build_splits(config, (9, 0, 0))[0], 9, logging.getLogger("job"))
+    assert [f"{folder} was not held out" in caplog.text for folder in (code, other)] == [False, True]
 
 
 def test_requests_choose_the_average_over_tokens_unless_the_user_has_chosen(short, code):
@@ -137,9 +149,9 @@ def test_lora_trains_on_requests_with_code_and_resumes(kit, short, code, tmp_pat
     torch.testing.assert_close(train("together", "--accumulate=1", "--batch-size=4")[1], weights, atol=2e-3, rtol=0)
     shutil.copytree(tmp_path / "singly" / "checkpoint-2", tmp_path / "resumed" / "checkpoint-2")
     assert train("resumed", "--accumulate=4")[0] == labels[8:]
-    assert "not held out as the requests were" not in caplog.text
+    assert "not held out as the requests" not in caplog.text
 
     raw = write_files(tmp_path / "raw", module_files())
     report("lora", short, raw, "--model", model, "--steps=1", "--accumulate=1", "--out", tmp_path / "raw-run")
-    assert "not held out as the requests were" in caplog.text
+    assert "not held out as the requests" in caplog.text
     assert "--max-tokens 32" in refused(*job, "--sequence-length=32", "--out", tmp_path / "short")

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from nemo_fim.corpus.manifest import LONGEST_REQUEST
 from nemo_fim.corpus.preparing.encoding import NO_IDS, Cleaned, EncodedFile, FileEncoder
 from nemo_fim.corpus.preparing.options import PrepareOptions
 from nemo_fim.corpus.requests.cutting import Cut
@@ -20,8 +21,6 @@ from nemo_fim.tokenizer.adapter import Tokenizer
 from nemo_fim.tokenizer.codec import Codec
 from nemo_fim.tokenizer.loading import BUILT_IN, load_tokenizer
 
-LONGEST_ROW = 2048
-"""In tokens, unless --max-tokens says otherwise."""
 _NO_HEADERS = Format("", "")
 
 
@@ -61,7 +60,7 @@ class RequestEncoder(FileEncoder):
 
     def _encode_row(self, request: Request, middle: str, cut: Cut, editor: Editor) -> EncodedFile | str:
         answer = self._codec.encode_unchecked(dropped_indent(request, editor) + middle)
-        room = (self.options.max_tokens or LONGEST_ROW) - len(answer) - 2  # the middle's end, and perhaps an EOD
+        room = (self.options.max_tokens or LONGEST_REQUEST) - len(answer) - 2  # the middle's end, and perhaps an EOD
         try:
             sent = request_prompt(self.tokenizer, request, editor, self._settings, most_tokens=room)
         except NothingFits:
