@@ -98,7 +98,7 @@ def test_a_blend_with_code_that_was_split_another_way_is_warned_of(kit, short, c
     other = prepare(tmp_path / "other", short.with_name("requests-project"), *flags, tokenizer=kit.path).out
     blend = ([str(folder / "train") for folder in (short, code, other)], [1, 1, 1])
     options = {"tokenizer": kit.tokenizer, "sequence_length": 96, "random_seed": 1, "split": "1,0,0"}
-    config = GPTFIMDatasetConfig("starcoder2", blend=blend, path_to_cache=str(tmp_path), **options)
+    config = GPTFIMDatasetConfig("starcoder2", blend=blend, **options)
     checks.report_start(build_splits(config, (9, 0, 0))[0], 9, logging.getLogger("job"))
     assert [f"{folder} was not held out" in caplog.text for folder in (code, other)] == [False, True]
 
