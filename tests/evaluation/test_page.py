@@ -5,18 +5,14 @@ from playwright.sync_api import sync_playwright
 
 from tests.evaluation.conftest import completion_rows, infill_rows
 from tests.inspection.conftest import HOSTILE
+from tests.support.browser import watched_page
 
 pytestmark = pytest.mark.browser
 
 
 @pytest.fixture
 def open_page(evaluate, tmp_path):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    assert chromium, "these tests need Chromium on the PATH"
-    with sync_playwright() as playwright:
-        page, troubles = playwright.chromium.launch(executable_path=chromium).new_page(), []
-        page.on("request", lambda request: request.url.startswith("file:") or troubles.append(request.url))
-        page.on("console", lambda message: troubles.append(message.text))
+    with watched_page() as page:
 
         def load(*arguments):
             evaluate(*arguments, "--html", tmp_path / "page.html")
@@ -24,7 +20,6 @@ def open_page(evaluate, tmp_path):
             return page
 
         yield load
-        assert not troubles
 
 
 def test_the_verdict_comes_first_then_the_worst_regressions_side_by_side(open_page, rows_file):

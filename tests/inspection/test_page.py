@@ -1,9 +1,7 @@
-import shutil
-
 import pytest
-from playwright.sync_api import sync_playwright
 
 from tests.inspection.conftest import HOSTILE
+from tests.support.browser import watched_page
 from tests.support.preparing import call
 from tests.support.requests import prepare_requests
 
@@ -12,13 +10,7 @@ pytestmark = pytest.mark.browser
 
 @pytest.fixture
 def open_page(tmp_path):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    assert chromium, "these tests need Chromium on the PATH"
-    with sync_playwright() as playwright:
-        page, troubles = playwright.chromium.launch(executable_path=chromium).new_page(), []
-        page.on("request", lambda request: request.url.startswith("file:") or troubles.append(request.url))
-        page.on("console", lambda message: troubles.append(message.text))
-        page.on("pageerror", lambda error: troubles.append(error))
+    with watched_page() as page:
 
         def load(*arguments):
             call("inspect", *arguments, "--samples=100", "--html", tmp_path / "page.html")
@@ -26,7 +18,6 @@ def open_page(tmp_path):
             return page
 
         yield load
-        assert not troubles
 
 
 def test_the_verdict_comes_first_and_examples_can_be_browsed_in_both_orders(open_page, folder):

@@ -19,7 +19,9 @@ from nemo_fim.files.languages import NOT_CODE, language_of
 from nemo_fim.formats.editors import Editor
 
 _TASKS_PER_COMMIT, _TASKS_PER_FILE = 5, 3
-_FILES_TRIED = 4
+_FILES_TRIED, _FILES_EXAMINED = 4, 50
+_MOST_CHANGED_FILES = 1000
+"""A commit that changes more is a tool's work, and would take long to compare."""
 _MOST_LINES = 30_000
 """Comparing two longer files would take too much memory."""
 _CACHED_FILES = 3000
@@ -50,11 +52,13 @@ class CommitReader:
         before = {blob.path: blob for blob in tree}
         changed = sorted(path for path in before.keys() | after.keys() if before.get(path) != after.get(path))
         changed = [path for path in changed if self._options.sources.languages or language_of(path) not in NOT_CODE]
+        if len(changed) > _MOST_CHANGED_FILES:
+            return []
         versions = zip(*(self._read([each.get(path) for path in changed]) for each in (before, after)), strict=True)
         changes = [_change(old, new) for old, new in versions]
         removed = "|".join(change.removed_words for change in changes)
         rng.shuffle(changes)
-        new_lines = ((change, _new_lines(change, removed)) for change in changes)
+        new_lines = ((change, _new_lines(change, removed)) for change in changes[:_FILES_EXAMINED])
         tasks: list[dict[str, Any]] = []
         for change, lines in islice(((change, lines) for change, lines in new_lines if lines), _FILES_TRIED):
             wanted = min(_TASKS_PER_FILE, _TASKS_PER_COMMIT - len(tasks))
