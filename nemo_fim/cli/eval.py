@@ -130,12 +130,13 @@ def describe(report: dict[str, Any]) -> str:
 
 
 def _selection(given: argparse.Namespace) -> "Selection":
+    from nemo_fim.corpus.manifest import TASKS_FILE
     from nemo_fim.evaluation import selection
 
     folder = Path(given.tasks)
     if not folder.is_dir():
         return selection.from_file(given.tasks, given.limit)
-    if given.spans is None and (folder / selection.TASKS_FILE).is_file():
+    if given.spans is None and (folder / TASKS_FILE).is_file():
         return selection.from_folder(folder, given.limit, given.seed)
     count = given.limit or _HELD_OUT_TASKS
     return selection.from_validation_split(folder, given.spans or _SPANS, count, given.seed, given.out)

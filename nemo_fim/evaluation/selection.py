@@ -5,10 +5,9 @@ import random
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from nemo_fim.corpus.manifest import TASKS_FILE
 from nemo_fim.evaluation.tasks import read_tasks
 from nemo_fim.files.network import redacted
-
-TASKS_FILE = "tasks.jsonl"
 
 
 class Selection(NamedTuple):

@@ -1,7 +1,4 @@
-import shutil
-
 import pytest
-from playwright.sync_api import sync_playwright
 
 from tests.evaluation.conftest import completion_rows, infill_rows
 from tests.inspection.conftest import HOSTILE
