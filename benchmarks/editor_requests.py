@@ -24,7 +24,7 @@ EDITOR |= {"snippets": 2, "snippet_lines": 8, "max_new_tokens": 48}
 ARMS = {
     "default": ("code", {}),
     "cursor": ("code", {"rate": 0.9, "spans": "cursor", "max_middle_chars": 200, "loss": "middle"}),
-    "requests": ("requests", {}),
+    "requests": ("rows", {}),
 }
 SCORES = ("exact_match", "first_line_match", "edit_similarity", "empty_rate")
 
@@ -42,10 +42,10 @@ def prepare(given: argparse.Namespace) -> None:
     shared = (given.repository, f"--tokenizer={MODEL}", "--format=codestral", f"--languages={given.languages}")
     shared += (f"--holdout-after={given.after}", "--valid-fraction=0.1")
     rows = (f"--editor={work}/editor.yaml", f"--max-tokens={LENGTH}", f"--requests={2 * given.tokens // LENGTH}")
-    for name, flags in (("code", ()), ("requests", rows)):
+    for name, flags in (("code", ()), ("rows", rows)):
         if not (work / name).exists():
             nemo_fim("prepare", *shared, *flags, f"--out={work / name}")
-    tasks = (work / "requests" / "tasks.jsonl").read_bytes().splitlines(keepends=True)
+    tasks = (work / "rows" / "tasks.jsonl").read_bytes().splitlines(keepends=True)
     if len(tasks) < given.tasks:
         raise SystemExit(f"The commits after {given.after} give only {len(tasks)} tasks. Choose an earlier date.")
     (work / "tasks.jsonl").write_bytes(b"".join(random.Random(0).sample(tasks, given.tasks)))
@@ -98,7 +98,7 @@ def report(given: argparse.Namespace, results: dict[str, Any]) -> None:
         files = [results[arm]["context_effect"]["completions"] for arm in ("requests", baseline)]
         bare = nemo_fim("eval", f"--tasks={given.work}/tasks.jsonl", "--completions", files[0], "--baseline", files[1])
         print_change("  without context", bare["comparison"])
-    for name, title in (("requests", "the short editor's"), ("code", "Continue's")):
+    for name, title in (("rows", "the short editor's"), ("code", "Continue's")):
         file = given.work / name / "tasks.jsonl"
         tasks, needy, retrieved, at_random = name_shares(given.repository, given.after, file)
         print(f"Of {tasks} middles, {needy} need a name that their file lacks.")
