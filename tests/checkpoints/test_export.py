@@ -111,7 +111,7 @@ def test_the_runs_format_travels_with_an_export_whose_vocabulary_fits_many(
     source, kit, tmp_path, block, name, template
 ):
     summary, back = exported(imported(source, "qwen", data={"add_fim": True, "fim": block}))
-    assert (summary["format"], summary["served_name"]) == (name, f"{name}-tuned")
+    assert (summary["format"], summary["served_name"]) == (name, f"{name.removesuffix('2')}-tuned")
     assert (summary["continue_template"] is None) == (name in ("codegemma", "starcoder2"))
     assert template in (back / "README.md").read_text()
     assert build_prompt(load_tokenizer(back), "{prefix}", "{suffix}").text.removeprefix("<s>") == template

@@ -136,7 +136,7 @@ def test_a_chat_model_ends_code_as_its_base_did_unless_the_data_was_prepared_oth
     run.prepare([str(inputs / "code")], [], load_tokenizer(model), tmp_path / "data", PrepareOptions(), run.Execution())
     for source, end in ((inputs / "code", "<|endoftext|>"), (tmp_path / "data", "<|im_end|>")):
         given = Namespace(tokenizer=None, model=model, sources=[source], format=None, add_token=[])
-        assert lora._tokenizer(given, None)[0].eod == chat.token_id(end)
+        assert lora._tokenizer(given, given.sources[0], None)[0].eod == chat.token_id(end)
 
 
 @pytest.mark.parametrize(("major", "dtype"), [(7, torch.float16), (8, torch.bfloat16)], ids=["T4 or V100", "A100"])

@@ -36,7 +36,6 @@ SAVING = "++exp_manager.checkpoint_callback_params"
         ("+trainer.check_val_every_n_epoch=2", "never validate or save"),
         ("trainer.use_distributed_sampler=true", "Set it to false"),
         ("trainer.enable_checkpointing=true", "exp_manager makes the checkpoints"),
-        ("~trainer", "no trainer section of keys and values"),
         ("trainer.max_steps=0", "whole number above 0"),
         ("trainer.max_steps=1e3", "whole number above 0"),
         ("trainer.val_check_interval=0", "limit_val_batches=0"),
@@ -51,6 +50,11 @@ SAVING = "++exp_manager.checkpoint_callback_params"
 def test_a_setting_that_would_lose_work_is_refused(change, message):
     with pytest.raises(FIMError, match=message):
         compose_job("starcoder_tiny", [*SMALL, change])
+
+
+def test_a_section_that_is_no_mapping_is_named():
+    with pytest.raises(FIMError, match="no trainer section of keys and values"):
+        complete(OmegaConf.create({"model": {"data": {}}, "trainer": "devices 1"}))
 
 
 @pytest.mark.parametrize(
