@@ -66,8 +66,8 @@ def report_start(train: Any, samples: int, log: Log) -> None:
             log.warning("nemo-fim: the data is all instruction rows. Blend in code, or the model may forget infilling.")
         return
     for rows in _requests_of(train):
-        folders = [Path(source.corpus.path).parent for source in (rows, *code) if source.corpus.path]
-        warn_if_held_out_differently(folders[0], folders[1:], log)
+        folders = [Path(source.corpus.path).parent for source in code if source.corpus.path]
+        warn_if_held_out_differently(Path(str(rows.corpus.path)).parent, folders, log)
     for source in code:
         settings = json.dumps(source.settings.describe(), ensure_ascii=False)
         log.info(f"nemo-fim: settings for {source.corpus.name}: {settings}")
