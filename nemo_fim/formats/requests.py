@@ -169,7 +169,7 @@ def _with_fewer_tokens(request: Request, excess: int, codec: Codec) -> Request:
     def fewer(tokens: int) -> int:
         return tokens - min(excess, tokens // 4 + 1)
 
-    if prefix_tokens > 2 * suffix_tokens:
+    if prefix_tokens > 2 * suffix_tokens or not request.suffix:
         kept = last_tokens(request.prefix[1:], fewer(prefix_tokens), codec, whole_lines=False)
         return request._replace(prefix=kept)
     return request._replace(suffix=first_tokens(request.suffix[:-1], fewer(suffix_tokens), codec, whole_lines=False))
