@@ -17,6 +17,7 @@ from nemo_fim.files.atomic import written_whole
 from nemo_fim.formats.presets import FORMATS, required_tokens
 from nemo_fim.formats.resolver import choose_format, default_format, resolve, with_format
 from nemo_fim.formats.vocabulary import bind
+from nemo_fim.hosts.ending import end_together
 from nemo_fim.hosts.leaking_blends import warn_if_held_out_differently
 from nemo_fim.hosts.lora_data import Mixture, default_length, divide_sources
 from nemo_fim.hosts.lora_resuming import latest_checkpoint, read_positions, trained_rows
@@ -102,10 +103,12 @@ def fine_tune(given: Namespace) -> dict[str, Any]:
     before = _loss(model, held_out)
     collator, saver = PaddingCollator(tokenizer.eod), SaveDataPosition(data)
     StreamTrainer(model, arguments, collator, data, callbacks=[saver]).train(checkpoint and str(checkpoint))
+    if data.rank == 0:
+        export_tokenizer(tokenizer, given.out)
+        model.save_pretrained(given.out, save_embedding_layers=False)  # the new rows are part of the adapter
+    end_together()
     if data.rank:
         return {}
-    export_tokenizer(tokenizer, given.out)
-    model.save_pretrained(given.out, save_embedding_layers=False)  # the new rows are part of the adapter
     return {
         "out": str(given.out),
         "steps": given.steps,

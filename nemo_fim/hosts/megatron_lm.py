@@ -34,6 +34,8 @@ def main() -> None:
         from megatron.training import argument_utils, arguments, global_vars, training
     except ImportError as error:
         raise FIMError(f"This script needs megatron-core 0.21 or later, which does not import ({error}).") from None
+    from nemo_fim.hosts.ending import end_together
+
     # FIM is always on here. With --fim-data, Megatron-LM would refuse a rate of 0 and mock data.
     sys.argv = [argument for argument in sys.argv if argument != "--fim-data"]
     if any(is_requests(argument.rpartition("=")[2]) for argument in sys.argv):
@@ -54,6 +56,7 @@ def main() -> None:
     if find_spec("megatron.core.datasets.helpers_cpp"):
         training.initialize_megatron = partial(training.initialize_megatron, skip_dependency_compilation=True)
     training.pretrain(config, _build_datasets, ModelType.encoder_or_decoder, _forward_step)
+    end_together()
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

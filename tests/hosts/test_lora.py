@@ -31,7 +31,7 @@ SMALL = (
     "--learning-rate=0.02",
 )
 RECORDING = """
-import json, os, sys
+import json, os, sys, torch
 from nemo_fim.cli.main import main
 from nemo_fim.hosts.lora import StreamTrainer
 step = StreamTrainer.training_step
@@ -39,7 +39,10 @@ def recording(trainer, model, inputs, *rest):
     print(json.dumps(inputs["input_ids"].tolist()), file=open(f"rank{os.environ['RANK']}", "a"))
     return step(trainer, model, inputs, *rest)
 StreamTrainer.training_step = recording
-sys.exit(main())
+status = main()
+assert os.path.exists("adapter/adapter_model.safetensors"), "a rank that fails as it exits would stop the save"
+assert not torch.distributed.is_initialized()
+sys.exit(status)
 """
 
 

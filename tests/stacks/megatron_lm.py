@@ -19,7 +19,7 @@ STARCODER = """
 """
 PARALLEL = ("--tensor-model-parallel-size=2", "--pipeline-model-parallel-size=2")
 RECORDING = f"""
-import json, os, runpy
+import json, os, runpy, torch
 from nemo_fim import GPTFIMDataset
 read = GPTFIMDataset.__getitem__
 def recording(dataset, index):
@@ -30,6 +30,7 @@ def recording(dataset, index):
 GPTFIMDataset.__getitem__ = recording
 if __name__ == "__main__":
     runpy.run_path({str(ROOT / "scripts" / "pretrain_gpt.py")!r}, run_name="__main__")
+    assert not torch.distributed.is_initialized()
 """
 
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_fim import FIMStream
+from nemo_fim.hosts.ending import end_together
 from tests.streaming.conftest import PLAIN
 
 if __name__ == "__main__":
@@ -26,3 +27,4 @@ if __name__ == "__main__":
             passes[-1].append(batch["labels"].tolist())
         dist.barrier()
     Path(f"{source}.{rank}").write_text(json.dumps(passes))
+    end_together()
