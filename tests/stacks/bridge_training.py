@@ -47,18 +47,10 @@ def starcoder(kit, tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("starcoder"), "bigcode", kit.path)
 
 
-def reference(folder):
-    """In a process with Bridge and the stand-ins, `from_pretrained` leaves RoPE's frequencies uninitialised."""
-    loaded = load_model(folder)
-    model = type(loaded)(loaded.config)
-    model.load_state_dict(loaded.state_dict())
-    return model.eval()
-
-
 def loss_in_transformers(model, job, step):
     tokens, labels, mask = (torch.tensor(job.samples(key)[4 * step :][:4]) for key in ("tokens", "labels", "loss_mask"))
     with torch.no_grad():
-        losses = torch.nn.functional.cross_entropy(reference(model)(tokens).logits.mT, labels, reduction="none")
+        losses = torch.nn.functional.cross_entropy(load_model(model)(tokens).logits.mT, labels, reduction="none")
     return pytest.approx(float((losses * mask).sum() / mask.sum()), abs=2e-5)
 
 
@@ -96,13 +88,13 @@ def test_autobridge_loads_and_saves_starcoder(kit, tmp_path, kind, changes, rank
         provider.initialize_model_parallel(seed=0)
         (model,) = provider.provide_distributed_model(wrap_with_ddp=False)
         logits = model.eval()(tokens, torch.arange(64).expand(2, 64), None, runtime_gather_output=True)
-        torch.testing.assert_close(logits, reference(original)(tokens).logits, atol=1e-4, rtol=0)
+        torch.testing.assert_close(logits, load_model(original)(tokens).logits, atol=1e-4, rtol=0)
         bridge.save_hf_pretrained([model], tmp_path / "saved")
 
     run_ranks(tmp_path / "job", work, ranks).succeeded()
     assert weights(tmp_path / "saved") == weights(original)
     with torch.no_grad():
-        assert reference(tmp_path / "saved")(tokens).logits.equal(reference(original)(tokens).logits)
+        assert load_model(tmp_path / "saved")(tokens).logits.equal(load_model(original)(tokens).logits)
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,9 @@ def stand_in_for_cuda(factories: Iterable[str] = ("empty", "ones", "tensor", "ze
         torch.set_rng_state(state)
 
     torch.compiler.set_stance("force_eager")  # fused functions would need a C++ compiler and minutes
+    # On its first use, `with torch.device(...)` lists the factories that it applies to. It must see torch's own.
+    with torch.device("cpu"):
+        torch.empty(0)
     replace(torch, **{name: without_cuda(getattr(torch, name)) for name in factories})
     replace(torch.cuda, current_device=lambda: "cpu", FloatTensor=torch.FloatTensor)
     replace(torch.cuda, **dict.fromkeys(("set_device", "synchronize", "Stream"), do_nothing))
