@@ -10,6 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from nemo_fim.cli.train import path_override
+from tests.support.forking import train_forked
 from tests.support.preparing import call, content_rows, numbered, prepare, write_files
 from tests.support.training import NEMO_FIM, NO_SAVING, ROOT, SMALL, STEPS, train
 
@@ -41,12 +42,11 @@ def test_prepared_folders_blend_by_weight_and_need_the_models_tokenizer(kit, tmp
         prepare(tmp_path / name, write_files(tmp_path / "raw", {"a.jsonl": content_rows(texts)}))
     members = f"model.data.fim.members=[{{path:{tmp_path / 'prose'},rate:0}}]"
     job = (*SMALL, NO_SAVING, "+platform=cpu", f"+data=[3,{tmp_path / 'code'},1,{tmp_path / 'prose'}]", members)
-    run = train(tmp_path / "job", *job, "model.data.fim.rate=1").succeeded()
+    run = train_forked(tmp_path / "job", *job, "model.data.fim.rate=1").succeeded()
     kinds = [(ord("z") in tokens, 258 in tokens) for batch in run.batches().values() for tokens, *_ in batch]
     assert (kinds.count((False, True)), kinds.count((True, False))) == (18, 6)
-    assert (
-        "made with another tokenizer" in train(tmp_path / "other", *job, f"model.tokenizer.type={kit.path}").refused()
-    )
+    other = train_forked(tmp_path / "other", *job, f"model.tokenizer.type={kit.path}")
+    assert "made with another tokenizer" in other.refused()
 
 
 def test_the_demo_leaves_a_foreign_folder_alone(tmp_path):

@@ -10,9 +10,10 @@ from nemo_fim.hosts.nemo.composing import compose_job
 from nemo_fim.planning.estimates import Estimator, Layout
 from nemo_fim.planning.hardware import GPUS, cgroup_limits, node_memory
 from tests.hosts.test_recipes import PARAMETERS
+from tests.support.forking import train_forked
 from tests.support.models import KINDS, load_model, refused, report, save_model
 from tests.support.preparing import call, content_rows, numbered, prepare, write_files
-from tests.support.training import NO_SAVING, SMALL, train
+from tests.support.training import NO_SAVING, SMALL
 
 
 @pytest.mark.parametrize("name", PARAMETERS)
@@ -122,7 +123,8 @@ def test_steps_epochs_weights_and_optimizer_state_are_those_of_a_real_run(tmp_pa
     data = prepare(tmp_path / "data", write_files(tmp_path / "raw", {"a.jsonl": content_rows(numbered(40))}))
     layout = ("trainer.devices=4", "model.tensor_model_parallel_size=2", "model.pipeline_model_parallel_size=2")
     job = (*SMALL, *layout, "+platform=cpu", f"+data={data.out}", "epochs=5")
-    plan, run = report("plan", "starcoder_tiny", *job, "--gpus=4"), train(tmp_path / "job", *job, NO_SAVING).succeeded()
+    plan = report("plan", "starcoder_tiny", *job, "--gpus=4")
+    run = train_forked(tmp_path / "job", *job, NO_SAVING, ranks=4).succeeded()
     tokens = data.report["splits"]["train"]["tokens"]
     assert len(run.losses()) == plan["steps"] == math.ceil(5 * tokens / (4 * 96))
     assert f"training on {plan['tokens']:,} tokens" in run.output
