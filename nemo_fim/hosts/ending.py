@@ -4,10 +4,10 @@ import torch.distributed
 
 
 def end_together() -> None:
-    """Call on every rank, once all is saved.
+    """Waits for all ranks, then closes the process group. Call it on every rank, once all is saved.
 
-    A rank that exits straight after a collective can abort, as Gloo's threads still hold its tensors.
-    torchrun then kills the other ranks, even one that is saving.
+    Without this, a rank can abort as it exits: a thread of Gloo, torch's backend on the CPU, may still be freeing
+    tensors while Python shuts down. torchrun then kills the other ranks, even one that is saving.
     """
     if torch.distributed.is_initialized():
         torch.distributed.barrier()

@@ -15,6 +15,6 @@ print(torch.empty(1, device="cuda").device)
 
 @pytest.mark.slow
 def test_a_default_device_still_applies():
-    """Without it, transformers 5 loads a model with RoPE's frequencies uninitialised."""
+    """transformers 5 builds a model on the meta device. If that is ignored, RoPE's frequencies stay uninitialised."""
     done = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True, check=True)
     assert done.stdout.splitlines()[-1] == "meta cpu"

@@ -35,7 +35,8 @@ def stand_in_for_cuda(factories: Iterable[str] = ("empty", "ones", "tensor", "ze
         torch.set_rng_state(state)
 
     torch.compiler.set_stance("force_eager")  # fused functions would need a C++ compiler and minutes
-    # On its first use, `with torch.device(...)` lists the factories that it applies to. It must see torch's own.
+    # On its first use, `with torch.device(...)` stores the list of factories that it applies to. Use it once now:
+    # if that list held our wrappers in place of torch's own functions, the chosen device would be silently ignored.
     with torch.device("cpu"):
         torch.empty(0)
     replace(torch, **{name: without_cuda(getattr(torch, name)) for name in factories})
